@@ -1,0 +1,1 @@
+//! Plans a [`burst_model`] graph and runs it on the CPU.

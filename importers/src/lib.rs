@@ -1,0 +1,1 @@
+//! Lowers model files to the graph of [`burst_model`].

@@ -1,0 +1,16 @@
+//! Tensor types, views of tensors in shared memory, and the model graph.
+
+mod call;
+mod dtype;
+mod shape;
+mod signature;
+mod tensor;
+mod view;
+
+pub use call::{Call, DEFAULT_LOOP_TIMEOUT, Input, LocalCall, MAX_LOOP_TIMEOUT, RunError};
+pub use dtype::{DataType, Element};
+pub use half::f16;
+pub use shape::{Dim, MAX_RANK, Shape, element_count};
+pub use signature::{Quantization, Signature, TensorSpec};
+pub use tensor::{Tensor, TensorError};
+pub use view::{View, ViewMut};

@@ -1,0 +1,130 @@
+//! A tensor that owns its elements, in ordinary memory.
+
+use std::fmt;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use crate::{DataType, Element, MAX_RANK, Shape};
+
+/// Why a tensor could not be made or read.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum TensorError {
+    #[error("{dtype}{shape} does not take {given} bytes")]
+    Length { dtype: DataType, shape: Shape, given: usize },
+    #[error("the tensor holds {actual}, not {wanted}")]
+    Type { actual: DataType, wanted: DataType },
+    #[error("rank {0} is above the limit of {MAX_RANK}")]
+    Rank(usize),
+    #[error("{dtype}{shape} does not fit in memory")]
+    TooLarge { dtype: DataType, shape: Shape },
+}
+
+/// Row-major elements with their type and dimensions.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Tensor {
+    dtype: DataType,
+    dims: Vec<usize>,
+    byte_len: usize,
+    /// Words, so that the bytes are aligned for every element type.
+    words: Vec<u64>,
+}
+
+impl Tensor {
+    /// A tensor whose bytes are all zero.
+    pub fn zeros(dtype: DataType, dims: &[usize]) -> Result<Self, TensorError> {
+        if dims.len() > MAX_RANK {
+            return Err(TensorError::Rank(dims.len()));
+        }
+        let too_large = || TensorError::TooLarge { dtype, shape: dims.into() };
+        let byte_len = dtype.byte_len(dims).ok_or_else(too_large)?;
+        let words =
+            bytemuck::allocation::try_zeroed_vec(byte_len.div_ceil(8)).map_err(|()| too_large())?;
+        Ok(Self { dtype, dims: dims.to_vec(), byte_len, words })
+    }
+
+    /// Copies little-endian, row-major bytes.
+    pub fn from_bytes(dtype: DataType, dims: &[usize], bytes: &[u8]) -> Result<Self, TensorError> {
+        if dtype.byte_len(dims) != Some(bytes.len()) {
+            return Err(TensorError::Length { dtype, shape: dims.into(), given: bytes.len() });
+        }
+        let mut tensor = Self::zeros(dtype, dims)?;
+        tensor.bytes_mut().copy_from_slice(bytes);
+        Ok(tensor)
+    }
+
+    /// Copies row-major elements.
+    pub fn new<T: Element>(dims: &[usize], values: &[T]) -> Result<Self, TensorError> {
+        Self::from_bytes(T::DTYPE, dims, bytemuck::cast_slice(values))
+    }
+
+    /// The same elements under other dimensions.
+    pub fn reshaped(mut self, dims: &[usize]) -> Result<Self, TensorError> {
+        if dims.len() > MAX_RANK {
+            return Err(TensorError::Rank(dims.len()));
+        }
+        if self.dtype.byte_len(dims) != Some(self.byte_len) {
+            let (dtype, given) = (self.dtype, self.byte_len);
+            return Err(TensorError::Length { dtype, shape: dims.into(), given });
+        }
+        self.dims = dims.to_vec();
+        Ok(self)
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DataType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    pub fn dims(&self) -> &[usize] {
+        &self.dims
+    }
+
+    /// The elements as bytes.
+    pub fn bytes(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.words)[..self.byte_len]
+    }
+
+    /// The elements as bytes, for writing.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut bytemuck::cast_slice_mut(&mut self.words)[..self.byte_len]
+    }
+
+    /// The elements, which must be stored as `T`.
+    pub fn values<T: Element>(&self) -> Result<&[T], TensorError> {
+        self.expect::<T>()?;
+        Ok(bytemuck::cast_slice(self.bytes()))
+    }
+
+    /// The elements, which must be stored as `T`, for writing.
+    pub fn values_mut<T: Element>(&mut self) -> Result<&mut [T], TensorError> {
+        self.expect::<T>()?;
+        Ok(bytemuck::cast_slice_mut(self.bytes_mut()))
+    }
+
+    fn expect<T: Element>(&self) -> Result<(), TensorError> {
+        let mismatch = TensorError::Type { actual: self.dtype, wanted: T::DTYPE };
+        self.dtype.is_stored_as::<T>().then_some(()).ok_or(mismatch)
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({}{})", self.dtype, Shape::fixed(&self.dims))
+    }
+}
+
+impl Serialize for Tensor {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.dtype, &self.dims, serde_bytes::Bytes::new(self.bytes())).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Tensor {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (dtype, dims, bytes): (DataType, Vec<usize>, serde_bytes::ByteBuf) =
+            Deserialize::deserialize(deserializer)?;
+        Self::from_bytes(dtype, &dims, &bytes).map_err(de::Error::custom)
+    }
+}
