@@ -2,6 +2,8 @@
 
 mod call;
 mod dtype;
+mod graph;
+pub mod op;
 mod shape;
 mod signature;
 mod tensor;
@@ -9,7 +11,9 @@ mod view;
 
 pub use call::{Call, DEFAULT_LOOP_TIMEOUT, Input, LocalCall, MAX_LOOP_TIMEOUT, RunError};
 pub use dtype::{DataType, Element};
+pub use graph::{Graph, MAX_NESTING, Node, Source, State, Subgraph, SubgraphId, Value, ValueId};
 pub use half::f16;
+pub use op::Op;
 pub use shape::{Dim, MAX_RANK, Shape, element_count};
 pub use signature::{Quantization, Signature, TensorSpec};
 pub use tensor::{Tensor, TensorError};
