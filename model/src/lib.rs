@@ -2,16 +2,23 @@
 
 mod call;
 mod dtype;
+mod error;
 mod graph;
+mod graph_builder;
+pub mod infer;
+mod numbers;
 pub mod op;
 mod shape;
 mod signature;
 mod tensor;
+mod validate;
 mod view;
 
 pub use call::{Call, DEFAULT_LOOP_TIMEOUT, Input, LocalCall, MAX_LOOP_TIMEOUT, RunError};
 pub use dtype::{DataType, Element};
+pub use error::GraphError;
 pub use graph::{Graph, MAX_NESTING, Node, Source, State, Subgraph, SubgraphId, Value, ValueId};
+pub use graph_builder::GraphBuilder;
 pub use half::f16;
 pub use op::Op;
 pub use shape::{Dim, MAX_RANK, Shape, element_count};

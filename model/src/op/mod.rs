@@ -65,7 +65,8 @@ pub enum Op {
     /// is `i32` or `i64` in units of `x_scale * filter_scale`, whatever it declares. The exact sum
     /// is converted to `f32`, multiplied by the `f32` value `x_scale * filter_scale / output_scale`,
     /// rounded (ties to even), moved by the zero point and saturated.
-    /// With an unquantised integer `x`, all three have its type.
+    /// Unquantised 8-bit inputs, of either sign, take an `i32` bias and give `i32`. With any other
+    /// integer `x`, all have its type.
     Conv { window: Window, groups: usize },
     /// `x, filter, bias?, size?`, typed and laid out as for [`Op::Conv`]. Position `i` and tap `k`
     /// add to output position `i * stride + k * dilation - before`, if there is one.
@@ -102,8 +103,8 @@ pub enum Op {
     /// `x, k -> values, i64 positions`: the `k` extremes along the axis, the most extreme first.
     /// Equals come in order of position, or the reverse if `last`. Moves.
     TopK { axis: Axis, largest: bool, last: bool },
-    /// `x, axis`: running sums, without the element itself if `exclusive`.
-    CumSum { exclusive: bool, reverse: bool },
+    /// `x, axis`: running sums or products, without the element itself if `exclusive`.
+    Cumulate { product: bool, exclusive: bool, reverse: bool },
 
     /// `x`: a copy, for a second name. Moves.
     Identity,
@@ -271,6 +272,33 @@ impl Op {
             _ => (0..0, 1),
         };
         (range.start..range.end.min(count)).step_by(step)
+    }
+
+    /// The positions of the inputs whose values, and not only shapes, decide the output shapes.
+    ///
+    /// Given those, inference knows every dimension, except the counts that [`Op::NonZero`] and a
+    /// [`Detection`] find, and what control flow leaves open.
+    pub fn shape_inputs(&self) -> &'static [usize] {
+        match self {
+            Self::Range => &[0, 1, 2],
+            Self::Reduce { .. }
+            | Self::TopK { .. }
+            | Self::Reshape { .. }
+            | Self::Squeeze
+            | Self::Unsqueeze
+            | Self::Transpose
+            | Self::Split { .. }
+            | Self::Tile
+            | Self::Broadcast
+            | Self::BatchToSpace
+            | Self::SpaceToBatch
+            | Self::Multinomial => &[1],
+            Self::Resize(_) => &[1, 2],
+            Self::Slice => &[1, 2, 3, 4],
+            Self::Pad(_) => &[1, 3],
+            Self::ConvTranspose { .. } => &[3],
+            _ => &[],
+        }
     }
 
     /// The subgraphs that it runs.

@@ -1,0 +1,118 @@
+//! Operations that read, write or produce indices.
+
+use super::arithmetic::binary_kinds;
+use super::dims::{same, times};
+use super::{Inputs, Kind, Operand, plain, resolve_axis};
+use crate::error::{Result, ensure, invalid};
+use crate::op::{Axis, Binary, Projection};
+use crate::{DataType, Dim, Shape, TensorSpec};
+
+fn table_and_indices<'a>(inputs: Inputs<'a>) -> Result<(&'a Operand<'a>, &'a Operand<'a>)> {
+    Ok((inputs.required(0)?, inputs.of(1, &[Kind::Integer])?))
+}
+
+fn check_batch(batch_dims: usize, dims: &[Dim], indices: &[Dim]) -> Result<()> {
+    ensure!(batch_dims <= dims.len().min(indices.len()), "{batch_dims} batch axes are too many");
+    dims.iter().zip(indices).take(batch_dims).try_for_each(|(a, b)| same(*a, *b).map(drop))
+}
+
+pub fn gather(axis: Axis, batch_dims: usize, inputs: Inputs) -> Result<TensorSpec> {
+    let (x, indices) = table_and_indices(inputs)?;
+    let (Some(dims), Some(indices)) = (x.shape.dims(), indices.shape.dims()) else {
+        return Ok(x.with_shape(Shape::UNKNOWN));
+    };
+    let axis = resolve_axis(axis, dims.len())?;
+    check_batch(batch_dims, &dims[..axis], indices)?;
+    Ok(x.with_dims([&dims[..axis], &indices[batch_dims..], &dims[axis + 1..]].concat()))
+}
+
+pub fn gather_elements(axis: Axis, inputs: Inputs) -> Result<TensorSpec> {
+    let (x, indices) = table_and_indices(inputs)?;
+    if let Some(dims) = x.shape.dims() {
+        let axis = resolve_axis(axis, dims.len())?;
+        for (at, (size, used)) in dims.iter().zip(indices.with_rank(dims.len())?).enumerate() {
+            ensure!(at == axis || size.is_none() || used <= *size, "{indices} is larger than {x}");
+        }
+    }
+    Ok(x.with_shape(indices.shape.clone()))
+}
+
+pub fn gather_nd(batch_dims: usize, inputs: Inputs) -> Result<TensorSpec> {
+    let (x, indices) = table_and_indices(inputs)?;
+    ensure!(indices.shape.rank() != Some(0), "the indices must have rank 1 or more");
+    let (Some(dims), Some([rows @ .., Some(depth)])) = (x.shape.dims(), indices.shape.dims())
+    else {
+        return Ok(x.with_shape(Shape::UNKNOWN));
+    };
+    check_batch(batch_dims, dims, rows)?;
+    let slice = dims.get(batch_dims + depth..);
+    let slice = slice.ok_or_else(|| invalid!("rows of {depth} indices do not fit {x}"))?;
+    Ok(x.with_dims([rows, slice].concat()))
+}
+
+/// A scatter, given what the matching gather would read.
+pub fn scatter(read: &TensorSpec, combine: Option<Binary>, inputs: Inputs) -> Result<TensorSpec> {
+    let x = inputs.of(0, combine.map_or(Kind::ANY, binary_kinds))?;
+    let updates = inputs.typed_as(2, x)?;
+    ensure!(updates.shape.merge(&read.shape).is_some(), "the updates must be {}", read.shape);
+    Ok(x.unchanged())
+}
+
+pub fn lookup(inputs: Inputs) -> Result<Vec<TensorSpec>> {
+    let (table, keys) = table_and_indices(inputs)?;
+    let ([keys], [lookups]) = (keys.dims()?, inputs.of(2, &[Kind::Integer])?.dims()?);
+    let rows = match table.shape.dims() {
+        Some([rows, row @ ..]) => {
+            same(*rows, keys)?;
+            table.with_dims([&[lookups], row].concat())
+        }
+        Some([]) => return Err(invalid!("the table must have rank 1 or more")),
+        None => table.same_rank(),
+    };
+    Ok(vec![rows, plain(DataType::Bool, Shape::from_iter([lookups]))])
+}
+
+pub fn range(inputs: Inputs) -> Result<TensorSpec> {
+    let start = inputs.of(0, &[Kind::Float, Kind::Integer])?;
+    let bounds = [start, inputs.typed_as(1, start)?, inputs.typed_as(2, start)?];
+    bounds.iter().try_for_each(|bound| bound.expect_single())?;
+    let [Some(from), Some(limit), Some(step)] = bounds.map(|bound| bound.value) else {
+        return Ok(start.with_dims([None]));
+    };
+    ensure!(step.to_floats() != [0.0], "the step cannot be 0");
+    let mut exact = Vec::new();
+    [from, limit, step].into_iter().for_each(|bound| bound.read_integers(&mut exact));
+    let len = if let [from, limit, step] = exact[..] {
+        let distance = ((limit - from) * step.signum()).max(0).unsigned_abs();
+        usize::try_from(distance.div_ceil(step.unsigned_abs())).unwrap_or(usize::MAX)
+    } else {
+        let [from, limit, step] = [from, limit, step].map(|bound| bound.to_floats()[0]);
+        let steps = (limit - from) / step;
+        (if start.dtype == DataType::F64 { steps } else { f64::from(steps as f32) }).ceil() as usize
+    };
+    Ok(start.with_dims([Some(len)]))
+}
+
+pub fn non_zero(inputs: Inputs) -> Result<TensorSpec> {
+    // The count stays unknown even for a constant: counting would make validation quadratic.
+    let x = inputs.of(0, &[Kind::Float, Kind::Integer, Kind::Bool])?;
+    Ok(plain(DataType::I64, Shape::from_iter([x.shape.rank(), None])))
+}
+
+pub fn lsh_projection(layout: Projection, inputs: Inputs) -> Result<TensorSpec> {
+    let ([hashes, bits], x) = (inputs.of(0, &[Kind::Float])?.dims()?, inputs.required(1)?);
+    ensure!(bits <= Some(32), "a hash has at most 32 bits");
+    ensure!(x.shape.rank() != Some(0), "input 1 must have rank 1 or more");
+    if let Some(weights) = inputs.optional(2, &[Kind::Float])? {
+        weights.unify([&mut x.shape.dims().and_then(|dims| dims[0])])?;
+    }
+    let len = if layout == Projection::Dense { times(hashes, bits) } else { hashes };
+    Ok(plain(DataType::I32, Shape::from_iter([len])))
+}
+
+pub fn multinomial(inputs: Inputs) -> Result<TensorSpec> {
+    let [rows, classes] = inputs.of(0, &[Kind::Float])?.dims()?;
+    ensure!(classes != Some(0), "there are no classes to draw from");
+    inputs.of(2, &[Kind::Integer])?.unify([&mut Some(2)])?;
+    Ok(plain(DataType::I64, Shape::from_iter([rows, inputs.required(1)?.size()?])))
+}
