@@ -1,1 +1,3 @@
 //! Plans a [`burst_model`] graph and runs it on the CPU.
+
+pub mod reference;

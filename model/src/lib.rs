@@ -12,8 +12,8 @@ mod shape;
 mod signature;
 mod tensor;
 mod validate;
-mod view;
 
+pub use burst_view::{View, ViewMut};
 pub use call::{Call, DEFAULT_LOOP_TIMEOUT, Input, LocalCall, MAX_LOOP_TIMEOUT, RunError};
 pub use dtype::{DataType, Element};
 pub use error::GraphError;
@@ -24,4 +24,3 @@ pub use op::Op;
 pub use shape::{Dim, MAX_RANK, Shape, element_count};
 pub use signature::{Quantization, Signature, TensorSpec};
 pub use tensor::{Tensor, TensorError};
-pub use view::{View, ViewMut};

@@ -114,6 +114,7 @@ pub fn pool(
     ensure!(size.len() == axes && !size.contains(&0), "{size:?} is not a window of {axes} axes");
     let compares = matches!(kind, Pool::Max | Pool::ArgMax);
     let x = inputs.of(0, if compares { Kind::NUMBER } else { Kind::REAL })?;
+    check_exact_as_float(x)?;
     let mut dims = x.with_rank(axes + 2)?;
     for (axis, &kernel) in size.iter().enumerate() {
         if let Some(input) = &mut dims[axis + 1] {
@@ -123,6 +124,11 @@ pub fn pool(
     }
     let output = x.with_dims(dims);
     Ok(if kind == Pool::ArgMax { plain(DataType::I64, output.shape) } else { output })
+}
+
+fn check_exact_as_float(x: &Operand) -> Result<()> {
+    ensure!(x.dtype.is_float() || x.dtype.size() < 8, "input 0 cannot be {x}");
+    Ok(())
 }
 
 fn spatial_axes(window: &Window) -> Result<usize> {
@@ -143,6 +149,7 @@ pub fn resize(resize: &Resize, inputs: Inputs) -> Result<TensorSpec> {
     let (x, sizes) = (inputs.of(0, Kind::NUMBER)?, inputs.get(1));
     let (scales, region) =
         (inputs.optional(2, &[Kind::Float])?, inputs.optional(3, &[Kind::Float])?);
+    check_exact_as_float(x)?;
     ensure!(sizes.is_some() || scales.is_some(), "it needs sizes or scales");
     let crops = matches!(resize.coordinates, Coordinates::Crop { .. });
     ensure!(region.is_some() || !crops, "cropping needs a region");

@@ -28,7 +28,11 @@ pub enum Unary {
     Rsqrt,
     Reciprocal,
     Exp,
+    /// `exp(x) - 1`
+    Expm1,
     Log,
+    /// `log(1 + x)`
+    Log1p,
     Sin,
     Cos,
     Tan,

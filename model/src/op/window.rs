@@ -54,6 +54,17 @@ pub struct Span {
     pub after: usize,
 }
 
+impl Span {
+    /// The taps of the window at `output` that fall inside the image, each with the input position
+    /// that it reads.
+    pub fn taps(self, output: usize) -> impl ExactSizeIterator<Item = (usize, usize)> + Clone {
+        let origin = output * self.stride;
+        let reaching = |cell: usize| cell.saturating_sub(origin).div_ceil(self.dilation);
+        (reaching(self.before)..reaching(self.before + self.input).min(self.kernel))
+            .map(move |tap| (tap, origin + tap * self.dilation - self.before))
+    }
+}
+
 impl Window {
     /// Steps of one and no padding, over this many spatial axes.
     pub fn unit(axes: usize) -> Self {

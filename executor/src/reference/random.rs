@@ -1,0 +1,74 @@
+//! Hashing and sampling.
+
+use std::hash::{BuildHasher, RandomState};
+
+use burst_model::Tensor;
+use burst_model::op::Projection;
+
+use super::layout::count;
+use super::normalize::largest;
+use super::{Job, Result, invalid};
+
+pub fn lsh_projection(job: &Job, layout: Projection) -> Result<Tensor> {
+    let ([hashes, width], x, weights) = (job.sizes(0), job.tensor(1), job.optional_reals(2)?);
+    let row_len = count(&x.dims()[1..]) * x.dtype().size();
+    let (mut bits, mut key) = (Vec::new(), Vec::new());
+    for seed in job.reals(0)? {
+        let mut score = 0.0;
+        for row in 0..x.dims()[0] {
+            key.clear();
+            key.extend((seed as f32).to_le_bytes());
+            key.extend(&x.bytes()[row * row_len..][..row_len]);
+            let weight = weights.as_ref().map_or(1.0, |weights| weights[row]);
+            score += weight * farmhash::fingerprint64(&key) as i64 as f64;
+            job.spend(key.len())?;
+        }
+        bits.push(i128::from(score > 0.0));
+    }
+    if layout == Projection::Dense {
+        return job.store_integers(0, bits);
+    }
+    let packed = (0..hashes).map(|hash| {
+        let lead = if layout == Projection::Sparse { hash as i128 } else { 0 };
+        bits[hash * width..][..width].iter().fold(lead, |packed, bit| packed * 2 + bit)
+    });
+    job.store_integers(0, packed)
+}
+
+pub fn multinomial(job: &Job) -> Result<Tensor> {
+    let ([_, classes], draws, seeds) = (job.sizes(0), job.output_dims(0)[1], job.list(2));
+    let mut generator = SplitMix(match seeds[..] {
+        [0, 0] => RandomState::new().hash_one(()),
+        _ => (seeds[0] as u64).rotate_left(32) ^ seeds[1] as u64,
+    });
+    let mut drawn = Vec::with_capacity(count(job.output_dims(0)));
+    for row in job.reals(0)?.chunks_mut(classes) {
+        let peak = largest(row.iter().copied().filter(|logit| logit.is_finite()));
+        let total = row.iter_mut().fold(0.0, |before, logit| {
+            *logit = before + if logit.is_finite() { (*logit - peak).exp() } else { 0.0 };
+            *logit
+        });
+        if total == 0.0 {
+            return Err(invalid("a row has no finite logit"));
+        }
+        for _ in 0..draws {
+            let target = generator.fraction() * total;
+            drawn.push(row.partition_point(|&sum| sum <= target).min(classes - 1));
+        }
+        job.spend(draws)?;
+    }
+    job.store_indices(0, drawn)
+}
+
+/// The SplitMix64 generator of Steele, Lea and Flood.
+struct SplitMix(u64);
+
+impl SplitMix {
+    /// The next number in `[0, 1)`.
+    fn fraction(&mut self) -> f64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        ((mixed ^ (mixed >> 31)) >> 11) as f64 / (1u64 << 53) as f64
+    }
+}
