@@ -77,6 +77,11 @@ pub struct Signature {
 }
 
 impl Signature {
+    /// Whether every output's shape is known before a call.
+    pub fn fixes_output_shapes(&self) -> bool {
+        self.outputs.iter().all(|output| output.byte_len().is_some())
+    }
+
     /// Checks that a call brings as many inputs as the model takes.
     pub fn check_input_count(&self, given: usize) -> Result<(), RunError> {
         match self.inputs.len() {

@@ -1,0 +1,201 @@
+//! Memory that two processes map.
+//!
+//! The peer may write it at any moment, so a [`Mapping`] lends no Rust reference to its bytes:
+//! it copies them in and out, or gives a raw pointer to a layer that has rules of its own.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{self, FallocateFlags, FileType, MemfdFlags, SealFlags};
+
+use crate::SetupError;
+use crate::bus_error::Guard;
+
+/// What a mapping may do to its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Access {
+    ReadOnly,
+    ReadWrite,
+}
+
+/// A shared mapping of a range of a file, which never raises `SIGBUS`.
+#[derive(Debug)]
+pub struct Mapping {
+    // Declared first: the guard must go before the addresses can be reused.
+    guard: Option<Guard>,
+    map: MmapRaw,
+    access: Access,
+}
+
+impl Mapping {
+    /// Makes zeroed memory whose size is sealed, and the descriptor to share it by.
+    pub fn create(len: usize) -> Result<(Self, OwnedFd), SetupError> {
+        if len == 0 {
+            return Err(SetupError::ZeroLength);
+        }
+        let fd = fs::memfd_create("burst", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        // Allocating now bills the pages to the creator, and fails here rather than in a fault.
+        rustix::io::retry_on_intr(|| fs::fallocate(&fd, FallocateFlags::empty(), 0, len as u64))?;
+        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Self::sealed(&fd, 0, len as u64, Access::ReadWrite)?, fd))
+    }
+
+    /// Maps part of a memfd that cannot shrink, with its pages touched. Refuses anything else.
+    pub fn sealed(
+        fd: impl AsFd,
+        offset: u64,
+        len: u64,
+        access: Access,
+    ) -> Result<Self, SetupError> {
+        if !cannot_shrink(fd.as_fd()) {
+            return Err(SetupError::Unsealed);
+        }
+        Ok(Self { guard: None, map: map(fd.as_fd(), offset, len, access, true)?, access })
+    }
+
+    /// Maps part of any regular file or shared-memory object.
+    ///
+    /// Unless it is sealed, this installs a `SIGBUS` handler for the process, chained to the one
+    /// before it. If the file shrinks, the mapping turns to zeros and [`Self::is_lost`] says so.
+    pub fn any(fd: impl AsFd, offset: u64, len: u64, access: Access) -> Result<Self, SetupError> {
+        if cannot_shrink(fd.as_fd()) {
+            return Self::sealed(fd, offset, len, access);
+        }
+        let map = map(fd.as_fd(), offset, len, access, false)?;
+        let start = map.as_ptr() as usize;
+        // SAFETY: the range is this mapping's, no reference to it exists, and the guard is dropped first.
+        let guard = unsafe { Guard::new(start..start + map.len()) }?;
+        Ok(Self { guard: Some(guard), map, access })
+    }
+
+    /// The size in bytes; never zero.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.map.len()
+    }
+
+    /// Whether the memory may be written.
+    #[inline]
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// Whether the file's size is sealed, so that the mapping cannot be lost.
+    #[inline]
+    pub fn is_sealed(&self) -> bool {
+        self.guard.is_none()
+    }
+
+    /// Whether an access found the file cut short. The mapping then holds private zeros.
+    #[inline]
+    pub fn is_lost(&self) -> bool {
+        self.guard.as_ref().is_some_and(Guard::has_fired)
+    }
+
+    /// The first byte. Valid for [`Self::size`] bytes until the mapping is dropped.
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        // SAFETY: a successful `mmap` without MAP_FIXED never returns null.
+        unsafe { NonNull::new_unchecked(self.map.as_mut_ptr()) }
+    }
+
+    /// The first byte of a range, if all of it lies within the mapping.
+    #[inline]
+    pub fn locate(&self, offset: usize, len: usize) -> Option<NonNull<u8>> {
+        // SAFETY: the offset is checked to be within the mapping.
+        (offset.checked_add(len)? <= self.size()).then(|| unsafe { self.start().add(offset) })
+    }
+
+    /// Copies bytes out; `None` if they are not all within the mapping.
+    #[must_use]
+    pub fn read(&self, offset: usize, target: &mut [u8]) -> Option<()> {
+        let source = self.locate(offset, target.len())?;
+        // SAFETY: `locate` checked the source range, and any bytes are valid.
+        unsafe { ptr::copy(source.as_ptr(), target.as_mut_ptr(), target.len()) };
+        Some(())
+    }
+
+    /// Copies bytes in; `None` if they do not all fit, or the mapping is read-only.
+    #[must_use]
+    pub fn write(&self, offset: usize, source: &[u8]) -> Option<()> {
+        let target =
+            self.locate(offset, source.len()).filter(|_| self.access == Access::ReadWrite)?;
+        // SAFETY: `locate` checked the target range, and the mapping is writable.
+        unsafe { ptr::copy(source.as_ptr(), target.as_ptr(), source.len()) };
+        Some(())
+    }
+
+    /// Writes changed pages of a file to its storage, and waits for that.
+    pub fn flush(&self) -> std::io::Result<()> {
+        self.map.flush()
+    }
+
+    /// Starts moving a range into this core's cache, in a state fit for `access`. Only a hint.
+    #[inline]
+    pub fn prefetch(&self, range: Range<usize>, access: Access) {
+        let (mut offset, end) = (range.start & !63, range.end.min(self.size()));
+        while offset < end {
+            prefetch_line(self.map.as_ptr().wrapping_add(offset), access);
+            offset += 64;
+        }
+    }
+}
+
+#[inline(always)]
+fn prefetch_line(address: *const u8, access: Access) {
+    macro_rules! hint {
+        ($instruction:literal) => {
+            // SAFETY: a prefetch cannot fault and changes nothing that a program can observe.
+            unsafe { std::arch::asm!($instruction, in(reg) address, options(nostack, readonly, preserves_flags)) }
+        };
+    }
+    #[cfg(target_arch = "x86_64")]
+    match access {
+        Access::ReadOnly => hint!("prefetcht0 [{}]"),
+        Access::ReadWrite => hint!("prefetchw [{}]"),
+    }
+    #[cfg(target_arch = "aarch64")]
+    match access {
+        Access::ReadOnly => hint!("prfm pldl1keep, [{}]"),
+        Access::ReadWrite => hint!("prfm pstl1keep, [{}]"),
+    }
+}
+
+/// A sealed hugetlb memfd can still raise `SIGBUS` after a hole is punched, so only tmpfs counts.
+fn cannot_shrink(fd: BorrowedFd<'_>) -> bool {
+    fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
+        && fs::fstatfs(fd).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC as fs::FsWord)
+}
+
+fn map(
+    fd: BorrowedFd<'_>,
+    offset: u64,
+    len: u64,
+    access: Access,
+    touch: bool,
+) -> Result<MmapRaw, SetupError> {
+    let stat = fs::fstat(fd)?;
+    let size = stat.st_size as u64;
+    if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
+        return Err(SetupError::NotMemory);
+    }
+    if len == 0 {
+        return Err(SetupError::ZeroLength);
+    }
+    if offset.checked_add(len).is_none_or(|end| end > size) {
+        return Err(SetupError::Short { offset, len, size });
+    }
+    let mut options = MmapOptions::new();
+    options.offset(offset).len(len as usize);
+    if touch {
+        options.populate();
+    }
+    Ok(match access {
+        Access::ReadOnly => options.map_raw_read_only(fd.as_raw_fd())?,
+        Access::ReadWrite => options.map_raw(fd.as_raw_fd())?,
+    })
+}

@@ -1,0 +1,173 @@
+//! The reading end.
+
+use std::marker::PhantomData;
+
+use super::end::{End, Interrupter, Role};
+use super::layout::Layout;
+use super::{Descriptor, Plain};
+use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::wait::Waiter;
+use crate::{Deadline, Error, SetupError};
+
+/// The end of a queue that reads. Dropping it closes the queue.
+#[derive(Debug)]
+pub struct Consumer<T> {
+    end: End,
+    elements: PhantomData<T>,
+}
+
+impl<T: Plain> Consumer<T> {
+    /// Makes a queue of exactly `capacity` elements, and the descriptor for its producer.
+    pub fn create(capacity: usize) -> Result<(Self, Descriptor), SetupError> {
+        let (end, descriptor) = End::create::<T>(Role::Consumer, capacity)?;
+        Ok((Self { end, elements: PhantomData }, descriptor))
+    }
+
+    /// Joins a queue that a producer created.
+    pub fn attach(descriptor: Descriptor) -> Result<Self, SetupError> {
+        Ok(Self { end: End::attach::<T>(Role::Consumer, descriptor)?, elements: PhantomData })
+    }
+
+    /// How many elements the queue holds.
+    pub fn capacity(&self) -> usize {
+        self.end.capacity
+    }
+
+    /// How this end waits for data.
+    #[inline]
+    pub fn waiter(&mut self) -> &mut Waiter {
+        &mut self.end.waiter
+    }
+
+    /// A handle that ends this end's waits.
+    pub fn interrupter(&self) -> Interrupter {
+        self.end.interrupter()
+    }
+
+    /// Fills the whole batch or takes nothing, without blocking.
+    #[inline]
+    pub fn read(&mut self, batch: &mut [T]) -> Result<(), Error> {
+        let reading = self.peek(batch.len())?;
+        batch.iter_mut().zip(reading.iter()).for_each(|(slot, element)| *slot = element);
+        reading.commit();
+        Ok(())
+    }
+
+    /// Fills the whole batch, waiting for it until the deadline.
+    #[inline]
+    pub fn read_blocking(&mut self, batch: &mut [T], deadline: Deadline) -> Result<(), Error> {
+        self.wait(batch.len(), deadline, || ())?;
+        self.read(batch)
+    }
+
+    /// Lends the next `len` elements. They stay in the queue until the commit.
+    #[inline]
+    pub fn peek(&mut self, len: usize) -> Result<Reading<'_, T>, Error> {
+        self.require(len)?;
+        Ok(Reading { consumer: self, len })
+    }
+
+    /// How many elements can be read now.
+    pub fn available(&mut self) -> Result<usize, Error> {
+        self.end.admit(0)?;
+        while self.look()? {}
+        Ok(self.end.slack())
+    }
+
+    /// Waits until `len` elements can be read.
+    ///
+    /// `warm_up` runs whenever the wait wakes ahead of expected data, to refill caches in time.
+    #[inline]
+    pub fn wait(
+        &mut self,
+        len: usize,
+        deadline: Deadline,
+        mut warm_up: impl FnMut(),
+    ) -> Result<(), Error> {
+        loop {
+            self.end.check_interrupt()?;
+            match self.require(len) {
+                Err(Error::Empty) => {}
+                outcome => return outcome,
+            }
+            let (stamp, seen) = (self.next_stamp(), self.end.limit);
+            self.end.wait(deadline, |ring| ring.stamp(stamp).load(Relaxed) > seen, &mut warm_up)?;
+        }
+    }
+
+    /// Asks the producer to signal its [doorbell](super::Producer::set_doorbell) on the next write.
+    ///
+    /// Returns false if there is something to read already, or an error to collect: then no
+    /// signal may come.
+    pub fn arm(&mut self) -> bool {
+        if !self.end.link.is_inherited() {
+            self.end.link.ours().bell.watch();
+        }
+        self.require(1) == Err(Error::Empty)
+    }
+
+    #[inline]
+    fn require(&mut self, len: usize) -> Result<(), Error> {
+        self.end.admit(len)?;
+        while self.end.slack() < len {
+            // Checked before the look, so that the batch written just before closing is not lost.
+            let closed = self.end.link.is_closed();
+            if !self.look()? {
+                return Err(if closed { Error::Closed } else { Error::Empty });
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn next_stamp(&self) -> usize {
+        Layout::<T>::stamp(self.end.index(self.end.slack()))
+    }
+
+    /// Reads the stamp where the next batch will begin, and says whether it brought news.
+    #[inline]
+    fn look(&mut self) -> Result<bool, Error> {
+        // Acquire: pairs with the Release in `Writing::commit`.
+        let published = self.end.link.region.stamp(self.next_stamp()).load(Acquire);
+        let end = &mut self.end;
+        if published <= end.limit {
+            return Ok(false);
+        }
+        if published - end.position > end.capacity as u64 {
+            return Err(end.mark_corrupt(published));
+        }
+        let known = end.slack();
+        end.limit = published;
+        // The rest of a short batch then arrives in parallel, not line after line.
+        for ahead in known + 1..end.slack().min(known + 16) {
+            end.link.region.prefetch(Layout::<T>::element(end.index(ahead)));
+        }
+        Ok(true)
+    }
+}
+
+/// Elements at the front of a queue. Dropping this leaves them there.
+#[derive(Debug)]
+pub struct Reading<'a, T> {
+    consumer: &'a mut Consumer<T>,
+    len: usize,
+}
+
+impl<T: Plain> Reading<'_, T> {
+    /// Copies the elements out in order. A peer can change them between two passes.
+    #[inline]
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = T> {
+        let end = &self.consumer.end;
+        (0..self.len).map(|ahead| end.link.region.load(Layout::<T>::element(end.index(ahead))))
+    }
+
+    /// Removes the elements, and wakes the producer if it sleeps.
+    #[inline]
+    pub fn commit(self) {
+        let end = &mut self.consumer.end;
+        end.advance(self.len);
+        // Release: pairs with the Acquire in `Producer::room`.
+        end.link.region.header().consumed.store(end.position, Release);
+        end.link.theirs().bell.ring_quietly();
+    }
+}

@@ -1,0 +1,219 @@
+//! What the producer and the consumer have in common: a cursor, a wait, and ways to end it.
+
+use std::sync::Arc;
+
+use super::layout::{Layout, Side};
+use super::region::Region;
+use super::{Descriptor, Plain};
+use crate::fork::Origin;
+use crate::sync::Futex;
+use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use crate::sync::atomic::{AtomicU32, fence};
+use crate::wait::Waiter;
+use crate::{Deadline, Error, SetupError};
+
+const INTERRUPTED: u32 = 1;
+const CLOSED: u32 = 2;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Role {
+    Producer,
+    Consumer,
+}
+
+/// The part of an end that other threads of this process can reach.
+#[derive(Debug)]
+pub(super) struct Link {
+    pub region: Region,
+    role: Role,
+    origin: Origin,
+    /// Private, unlike the futex word, so that a peer cannot undo a stop.
+    signals: AtomicU32,
+    asleep: AtomicU32,
+}
+
+impl Link {
+    #[inline]
+    pub fn ours(&self) -> &Side {
+        self.sides().0
+    }
+
+    #[inline]
+    pub fn theirs(&self) -> &Side {
+        self.sides().1
+    }
+
+    #[inline]
+    fn sides(&self) -> (&Side, &Side) {
+        let header = self.region.header();
+        match self.role {
+            Role::Producer => (&header.producer, &header.consumer),
+            Role::Consumer => (&header.consumer, &header.producer),
+        }
+    }
+
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
+    /// Whether nothing more will come from the peer.
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        // Acquire: pairs with the Release in `End::drop`, so the peer's last batch is visible.
+        self.signals.load(Acquire) & CLOSED != 0 || self.ours().abandoned.load(Acquire) != 0
+    }
+
+    #[inline]
+    fn wants_attention(&self) -> bool {
+        self.signals.load(Relaxed) != 0 || self.ours().abandoned.load(Relaxed) != 0
+    }
+
+    #[inline]
+    fn take_interrupt(&self) -> bool {
+        self.signals.load(Relaxed) & INTERRUPTED != 0
+            && self.signals.fetch_and(!INTERRUPTED, Acquire) & INTERRUPTED != 0
+    }
+
+    fn signal(&self, signal: u32) {
+        if self.is_inherited() {
+            return;
+        }
+        self.signals.fetch_or(signal, Release);
+        // Pairs with the fence in `Bell::sleep`: it sees the signal, or we see that it sleeps.
+        fence(SeqCst);
+        // One wake is not enough: a peer can rewrite the futex word just before the sleeper checks it.
+        while self.asleep.load(Relaxed) != 0 && self.signals.load(Relaxed) & signal != 0 {
+            self.ours().bell.force_wake();
+            Futex::pause();
+        }
+    }
+}
+
+/// Ends the waits of one end of a queue from another thread.
+///
+/// A queue cannot see its peer being killed. Watch the socket that carried the descriptor, and
+/// call [`Self::close`] when it hangs up.
+#[derive(Clone, Debug)]
+pub struct Interrupter(Arc<Link>);
+
+impl Interrupter {
+    /// Makes the current or next blocking call fail with [`Error::Interrupted`], once.
+    pub fn interrupt(&self) {
+        self.0.signal(INTERRUPTED);
+    }
+
+    /// Makes every call fail with [`Error::Closed`], though what has arrived can still be read.
+    pub fn close(&self) {
+        self.0.signal(CLOSED);
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct End {
+    pub link: Arc<Link>,
+    pub waiter: Waiter,
+    pub capacity: usize,
+    /// Elements that have passed this end.
+    pub position: u64,
+    /// `position % capacity`, kept up to date without dividing.
+    index: usize,
+    /// How far `position` may go, by the last checked look at the peer.
+    pub limit: u64,
+    corrupt: Option<Error>,
+}
+
+impl End {
+    pub fn create<T: Plain>(role: Role, capacity: usize) -> Result<(Self, Descriptor), SetupError> {
+        let (region, memory) = Region::create(Layout::<T>::size(capacity as u64)?)?;
+        let descriptor =
+            Descriptor { memory, capacity: capacity as u64, element_size: size_of::<T>() as u64 };
+        Ok((Self::new(region, role, capacity)?, descriptor))
+    }
+
+    pub fn attach<T: Plain>(role: Role, descriptor: Descriptor) -> Result<Self, SetupError> {
+        let Descriptor { memory, capacity, element_size } = descriptor;
+        if element_size != size_of::<T>() as u64 {
+            return Err(SetupError::ElementSize { theirs: element_size, ours: size_of::<T>() });
+        }
+        Self::new(Region::open(&memory, Layout::<T>::size(capacity)?)?, role, capacity as usize)
+    }
+
+    fn new(region: Region, role: Role, capacity: usize) -> Result<Self, SetupError> {
+        let (signals, asleep) = Default::default();
+        let link = Arc::new(Link { region, role, origin: Origin::here(), signals, asleep });
+        if link.ours().attached.swap(1, Relaxed) != 0 {
+            return Err(SetupError::EndTaken);
+        }
+        let waiter = Waiter::default();
+        Ok(Self { link, waiter, capacity, position: 0, index: 0, limit: 0, corrupt: None })
+    }
+
+    pub fn interrupter(&self) -> Interrupter {
+        Interrupter(Arc::clone(&self.link))
+    }
+
+    /// Elements that this end may pass without another look at the peer.
+    #[inline]
+    pub fn slack(&self) -> usize {
+        (self.limit - self.position) as usize
+    }
+
+    /// The place in the ring of the element `ahead` (at most the capacity) of the cursor.
+    #[inline]
+    pub fn index(&self, ahead: usize) -> usize {
+        let index = self.index + ahead;
+        if index >= self.capacity { index - self.capacity } else { index }
+    }
+
+    #[inline]
+    pub fn advance(&mut self, len: usize) {
+        self.index = self.index(len);
+        self.position += len as u64;
+    }
+
+    /// Refuses a batch that could never pass.
+    #[inline]
+    pub fn admit(&self, len: usize) -> Result<(), Error> {
+        match self.corrupt {
+            Some(error) => Err(error),
+            None if self.link.is_inherited() => Err(Error::Closed),
+            None if len > self.capacity => Err(Error::TooLarge { len, capacity: self.capacity }),
+            None => Ok(()),
+        }
+    }
+
+    #[cold]
+    pub fn mark_corrupt(&mut self, claimed: u64) -> Error {
+        *self.corrupt.insert(Error::Corrupt { claimed, ours: self.position })
+    }
+
+    #[inline]
+    pub fn check_interrupt(&self) -> Result<(), Error> {
+        if self.link.take_interrupt() { Err(Error::Interrupted) } else { Ok(()) }
+    }
+
+    /// Waits until `changed` holds or something else needs a look.
+    #[inline]
+    pub fn wait(
+        &mut self,
+        deadline: Deadline,
+        changed: impl Fn(&Region) -> bool,
+        warm_up: impl FnMut(),
+    ) -> Result<(), Error> {
+        let link = &*self.link;
+        let ready = || changed(&link.region) || link.wants_attention();
+        let bell = &link.ours().bell;
+        let came = self.waiter.wait_flagged(bell, &link.asleep, deadline, ready, warm_up);
+        if came { Ok(()) } else { Err(Error::TimedOut) }
+    }
+}
+
+impl Drop for End {
+    fn drop(&mut self) {
+        if !self.link.is_inherited() {
+            self.link.theirs().abandoned.store(1, Release);
+            self.link.theirs().bell.ring();
+        }
+    }
+}

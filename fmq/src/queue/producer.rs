@@ -1,0 +1,142 @@
+//! The writing end.
+
+use std::marker::PhantomData;
+use std::os::fd::OwnedFd;
+
+use rustix::net::SendFlags;
+
+use super::end::{End, Interrupter, Role};
+use super::layout::Layout;
+use super::{Descriptor, Plain};
+use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::wait::{Rung, Waiter};
+use crate::{Deadline, Error, SetupError};
+
+/// The end of a queue that writes. Dropping it closes the queue.
+#[derive(Debug)]
+pub struct Producer<T> {
+    end: End,
+    doorbell: Option<OwnedFd>,
+    elements: PhantomData<T>,
+}
+
+impl<T: Plain> Producer<T> {
+    /// Makes a queue of exactly `capacity` elements, and the descriptor for its consumer.
+    pub fn create(capacity: usize) -> Result<(Self, Descriptor), SetupError> {
+        End::create::<T>(Role::Producer, capacity).map(|(end, peer)| (Self::new(end), peer))
+    }
+
+    /// Joins a queue that a consumer created.
+    pub fn attach(descriptor: Descriptor) -> Result<Self, SetupError> {
+        End::attach::<T>(Role::Producer, descriptor).map(Self::new)
+    }
+
+    fn new(mut end: End) -> Self {
+        end.limit = end.capacity as u64;
+        Self { end, doorbell: None, elements: PhantomData }
+    }
+
+    /// How many elements the queue holds.
+    pub fn capacity(&self) -> usize {
+        self.end.capacity
+    }
+
+    /// How this end waits for room.
+    pub fn waiter(&mut self) -> &mut Waiter {
+        &mut self.end.waiter
+    }
+
+    /// A handle that ends this end's waits.
+    pub fn interrupter(&self) -> Interrupter {
+        self.end.interrupter()
+    }
+
+    /// Sets the socket to which a byte goes when [`Consumer::arm`](super::Consumer::arm) asks for one.
+    pub fn set_doorbell(&mut self, socket: OwnedFd) {
+        self.doorbell = Some(socket);
+    }
+
+    /// Writes the whole batch or nothing, without blocking.
+    #[inline]
+    pub fn write(&mut self, batch: &[T]) -> Result<Rung, Error> {
+        let mut writing = self.reserve(batch.len())?;
+        writing.extend(batch.iter().copied());
+        Ok(writing.commit())
+    }
+
+    /// Writes the whole batch, waiting for room until the deadline.
+    #[inline]
+    pub fn write_blocking(&mut self, batch: &[T], deadline: Deadline) -> Result<Rung, Error> {
+        loop {
+            match self.write(batch) {
+                Err(Error::Full) => self.end.check_interrupt()?,
+                outcome => return outcome,
+            }
+            let seen = self.end.limit - self.end.capacity as u64;
+            self.end.wait(deadline, |ring| ring.header().consumed.load(Relaxed) != seen, || ())?;
+        }
+    }
+
+    /// Reserves room for `len` elements. The consumer sees none of them before the commit.
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> Result<Writing<'_, T>, Error> {
+        self.end.admit(len)?;
+        if self.end.link.is_closed() {
+            return Err(Error::Closed);
+        }
+        if self.end.slack() < len && self.room()? < len {
+            return Err(Error::Full);
+        }
+        Ok(Writing { producer: self, reserved: len, written: 0 })
+    }
+
+    /// How many elements would fit now.
+    pub fn room(&mut self) -> Result<usize, Error> {
+        let end = &mut self.end;
+        end.admit(0)?;
+        // Acquire: pairs with the Release in `Reading::commit`, so those elements have been copied out.
+        let consumed = end.link.region.header().consumed.load(Acquire);
+        if !(end.limit - end.capacity as u64..=end.position).contains(&consumed) {
+            return Err(end.mark_corrupt(consumed));
+        }
+        end.limit = consumed + end.capacity as u64;
+        Ok(end.slack())
+    }
+}
+
+/// Reserved room in a queue. Dropping it publishes nothing.
+#[derive(Debug)]
+pub struct Writing<'a, T> {
+    producer: &'a mut Producer<T>,
+    reserved: usize,
+    written: usize,
+}
+
+impl<T: Plain> Writing<'_, T> {
+    /// Writes elements until they or the reservation run out, and says how many that was.
+    #[inline]
+    pub fn extend(&mut self, elements: impl IntoIterator<Item = T>) -> usize {
+        let (end, before) = (&self.producer.end, self.written);
+        for element in elements.into_iter().take(self.reserved - before) {
+            end.link.region.store(Layout::<T>::element(end.index(self.written)), element);
+            self.written += 1;
+        }
+        self.written - before
+    }
+
+    /// Publishes what was written, all at once, and wakes the consumer if it sleeps.
+    #[inline]
+    pub fn commit(self) -> Rung {
+        let Producer { end, doorbell, .. } = self.producer;
+        let stamp = Layout::<T>::stamp(end.index(0));
+        end.advance(self.written);
+        // Release: pairs with the Acquire in `Consumer::look`.
+        end.link.region.stamp(stamp).store(end.position, Release);
+        let rung = end.link.theirs().bell.ring();
+        if let (true, Some(doorbell)) = (rung.watcher, doorbell) {
+            // If the socket is full, it is readable already.
+            let _ = rustix::net::send(doorbell, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
+        rung
+    }
+}

@@ -1,0 +1,60 @@
+//! A queue's memory as loom atomics. Elements are relaxed words, so a missing fence tears them.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::{Arc, Mutex, Weak};
+
+use super::Plain;
+use super::layout::Header;
+use crate::sync::atomic::AtomicU64;
+use crate::sync::atomic::Ordering::Relaxed;
+use crate::{Mapping, SetupError};
+
+#[derive(Debug)]
+struct Words {
+    header: Header,
+    cells: Vec<AtomicU64>,
+}
+
+static BY_DESCRIPTOR: Mutex<BTreeMap<RawFd, Weak<Words>>> = Mutex::new(BTreeMap::new());
+
+#[derive(Debug)]
+pub(super) struct Region(Arc<Words>);
+
+impl Region {
+    pub fn create(size: usize) -> Result<(Self, OwnedFd), SetupError> {
+        let (_, fd) = Mapping::create(1)?;
+        let cells = (size_of::<Header>()..size).step_by(8).map(|_| AtomicU64::new(0)).collect();
+        let words = Arc::new(Words { header: Header::default(), cells });
+        BY_DESCRIPTOR.lock().unwrap().insert(fd.as_raw_fd(), Arc::downgrade(&words));
+        Ok((Self(words), fd))
+    }
+
+    pub fn open(fd: &OwnedFd, _size: usize) -> Result<Self, SetupError> {
+        let words = BY_DESCRIPTOR.lock().unwrap()[&fd.as_raw_fd()].upgrade();
+        words.map(Self).ok_or(SetupError::NotMemory)
+    }
+
+    pub fn header(&self) -> &Header {
+        &self.0.header
+    }
+
+    pub fn stamp(&self, offset: usize) -> &AtomicU64 {
+        &self.0.cells[(offset - size_of::<Header>()) / 8]
+    }
+
+    pub fn load<T: Plain>(&self, offset: usize) -> T {
+        let words = (offset..offset + size_of::<T>()).step_by(8);
+        let bytes: Vec<u8> =
+            words.flat_map(|at| self.stamp(at).load(Relaxed).to_ne_bytes()).collect();
+        T::read_from_bytes(&bytes).expect("modelled elements are whole words")
+    }
+
+    pub fn store<T: Plain>(&self, offset: usize, value: T) {
+        for (index, word) in value.as_bytes().as_chunks().0.iter().enumerate() {
+            self.stamp(offset + index * 8).store(u64::from_ne_bytes(*word), Relaxed);
+        }
+    }
+
+    pub fn prefetch(&self, _offset: usize) {}
+}

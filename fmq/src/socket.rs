@@ -1,0 +1,74 @@
+//! Messages with descriptors over a Unix stream socket: a 32-bit little-endian length, then the bytes.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+/// The most descriptors that one message carries. The kernel closes any surplus.
+pub const MAX_DESCRIPTORS: usize = 4;
+
+/// One received message.
+#[derive(Debug)]
+pub struct Message {
+    /// What was sent.
+    pub bytes: Vec<u8>,
+    /// The descriptors that came with it: fewer than were sent if this process has run out.
+    pub descriptors: Vec<OwnedFd>,
+}
+
+/// Sends one message. After an error the stream may hold part of it, and is of no further use.
+pub fn send(socket: &UnixStream, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+        return Err(io::Error::new(
+            ErrorKind::InvalidInput,
+            "too many descriptors for one message",
+        ));
+    }
+    let header = u32::try_from(bytes.len()).map_err(io::Error::other)?.to_le_bytes();
+    let mut parts = &mut [IoSlice::new(&header), IoSlice::new(bytes)][..];
+    while !parts.is_empty() {
+        let sent = retry_on_intr(|| sendmsg(socket, parts, &mut control, SendFlags::NOSIGNAL))?;
+        control.clear();
+        IoSlice::advance_slices(&mut parts, sent);
+    }
+    Ok(())
+}
+
+/// Receives one message of at most `max_len` bytes. A hang-up is [`ErrorKind::UnexpectedEof`].
+pub fn receive(socket: &UnixStream, max_len: usize) -> io::Result<Message> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut header = [0; 4];
+    let received = retry_on_intr(|| {
+        recvmsg(socket, &mut [IoSliceMut::new(&mut header)], &mut control, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    let mut descriptors = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            descriptors.extend(rights);
+        }
+    }
+
+    let mut stream = socket;
+    stream.read_exact(&mut header[received.bytes..])?;
+    let len = u32::from_le_bytes(header) as usize;
+    if len > max_len {
+        let problem = format!("a message of {len} bytes is above the limit of {max_len}");
+        return Err(io::Error::new(ErrorKind::InvalidData, problem));
+    }
+    // Grows with what arrives, not with what the peer announced.
+    let mut bytes = Vec::with_capacity(len.min(4096));
+    if stream.take(len as u64).read_to_end(&mut bytes)? < len {
+        return Err(ErrorKind::UnexpectedEof.into());
+    }
+    Ok(Message { bytes, descriptors })
+}

@@ -1,0 +1,74 @@
+//! How much CPU the adaptive policy may spend on polling.
+
+use std::num::NonZero;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, LazyLock};
+
+use crate::clock::Nanos;
+
+/// The share of one core that polling may take beyond what it saves.
+pub const DEFAULT_POLL_SHARE: f64 = 0.03;
+
+/// What a poll that catches its event is credited: the upper end of a measured wake-up.
+pub(super) const WAKE_UP_COST: Nanos = 100_000;
+
+/// Unused budget is kept for this long.
+const MEMORY: Nanos = 300_000_000;
+
+/// An allowance of polling, shared by any number of waiters.
+///
+/// It earns a share of elapsed time, and the cost of a wake-up for every poll that avoids one. So
+/// calls made back to back pay for their own polling, and sparse ones are held to the share.
+#[derive(Debug)]
+pub struct Budget {
+    share: f64,
+    /// The time by which the share will have paid for all polling so far.
+    paid_at: AtomicU64,
+    pollers: AtomicUsize,
+    max_pollers: usize,
+}
+
+impl Budget {
+    /// A budget of `share` of one core, on the cores that affinity and quota give this thread.
+    pub fn new(share: f64) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        Self {
+            share: share.max(1e-6),
+            paid_at: AtomicU64::new(0),
+            pollers: AtomicUsize::new(0),
+            // One core is left for the peers, unless this process is pinned away from them.
+            max_pollers: (cores - 1).max(1),
+        }
+    }
+
+    /// The budget of every waiter that was not given another.
+    pub fn of_process() -> Arc<Self> {
+        static SHARED: LazyLock<Arc<Budget>> =
+            LazyLock::new(|| Budget::new(DEFAULT_POLL_SHARE).into());
+        Arc::clone(&SHARED)
+    }
+
+    pub(super) fn share(&self) -> f64 {
+        self.share
+    }
+
+    /// Takes a poller's place, if there is one and the budget is not overdrawn.
+    pub(super) fn enter(&self, now: Nanos) -> bool {
+        let take = |pollers| (pollers < self.max_pollers).then_some(pollers + 1);
+        self.paid_at.load(Relaxed) <= now
+            && self.pollers.fetch_update(Relaxed, Relaxed, take).is_ok()
+    }
+
+    /// Gives the place back and settles the bill.
+    pub(super) fn leave(&self, now: Nanos, polled: Nanos, paid_off: bool) {
+        self.pollers.fetch_sub(1, Relaxed);
+        let owed = polled as i64 - if paid_off { WAKE_UP_COST as i64 } else { 0 };
+        let delay = (owed as f64 / self.share) as i64;
+        let _ = self.paid_at.fetch_update(Relaxed, Relaxed, |paid_at| {
+            // Capped, so that one preempted poll cannot switch polling off for long.
+            let from = paid_at.max(now.saturating_sub(MEMORY));
+            Some(from.saturating_add_signed(delay.min(MEMORY as i64 / 4)))
+        });
+    }
+}

@@ -1,0 +1,213 @@
+//! Carries out a wait policy against the real clock.
+
+use std::hint::spin_loop;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use super::{Bell, Budget, Forecast, Step, WaitPolicy};
+use crate::clock::{self, Deadline, Nanos};
+use crate::sync::atomic::AtomicU32;
+use crate::sync::atomic::Ordering::Relaxed;
+
+/// Looks between two readings of the clock.
+const LOOKS_PER_TICK: usize = 24;
+
+/// Polling this short skips the budget, whose counters all waiters would fight over.
+const UNMETERED: Nanos = 2_000;
+
+/// How the waits of one [`Waiter`] have gone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WaitCounts {
+    /// Polls that caught their event.
+    pub polls_paid: u64,
+    /// Polls that ran out first.
+    pub polls_wasted: u64,
+    /// Times that the thread went to sleep.
+    pub sleeps: u64,
+    /// Events that found the thread asleep.
+    pub wake_ups: u64,
+}
+
+/// A waiter's live counts, which other threads may read.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct WaitCounters {
+    polls_paid: AtomicU64,
+    polls_wasted: AtomicU64,
+    sleeps: AtomicU64,
+    wake_ups: AtomicU64,
+}
+
+impl WaitCounters {
+    /// The counts so far.
+    pub fn read(&self) -> WaitCounts {
+        WaitCounts {
+            polls_paid: self.polls_paid.load(Relaxed),
+            polls_wasted: self.polls_wasted.load(Relaxed),
+            sleeps: self.sleeps.load(Relaxed),
+            wake_ups: self.wake_ups.load(Relaxed),
+        }
+    }
+}
+
+/// There is one writer, so no locked instruction is needed.
+#[inline]
+fn count(counter: &AtomicU64) {
+    counter.store(counter.load(Relaxed) + 1, Relaxed);
+}
+
+/// One thread's way of waiting for one recurring event.
+#[derive(Debug)]
+pub struct Waiter {
+    policy: WaitPolicy,
+    forecast: Forecast,
+    budget: Arc<Budget>,
+    counters: Arc<WaitCounters>,
+    woke_peer: bool,
+}
+
+impl Default for Waiter {
+    fn default() -> Self {
+        Self::new(WaitPolicy::default(), Budget::of_process())
+    }
+}
+
+enum Polled {
+    Caught(Nanos),
+    RanOut,
+    Refused,
+}
+
+impl Waiter {
+    /// A waiter with this policy. Only the adaptive one draws on the budget.
+    pub fn new(policy: WaitPolicy, budget: Arc<Budget>) -> Self {
+        let forecast = Forecast::new(budget.share());
+        Self { policy, forecast, budget, counters: Arc::default(), woke_peer: false }
+    }
+
+    /// The counters that this waiter updates.
+    pub fn counters(&self) -> Arc<WaitCounters> {
+        Arc::clone(&self.counters)
+    }
+
+    /// Says whether the peer had to be woken to cause the next event, which makes that later.
+    #[inline]
+    pub fn expect_slow_peer(&mut self, woken: bool) {
+        self.woke_peer = woken;
+    }
+
+    /// Waits until `ready`, and returns false if the deadline passed first.
+    ///
+    /// Whoever makes `ready` true must then ring `bell`, at which only this thread may wait.
+    pub fn wait(&mut self, bell: &Bell, deadline: Deadline, ready: impl Fn() -> bool) -> bool {
+        ready() || self.wait_flagged(bell, &AtomicU32::new(0), deadline, ready, || ())
+    }
+
+    /// As [`Self::wait`], with `asleep` set around each sleep and `warm_up` run after each nap.
+    #[inline]
+    pub(crate) fn wait_flagged(
+        &mut self,
+        bell: &Bell,
+        asleep: &AtomicU32,
+        deadline: Deadline,
+        ready: impl Fn() -> bool,
+        mut warm_up: impl FnMut(),
+    ) -> bool {
+        let started = clock::now();
+        self.forecast.begin(started, std::mem::take(&mut self.woke_peer));
+        let (mut now, mut may_poll) = (started, true);
+        while now < deadline.0 {
+            let until = match if may_poll { self.step(bell, started, now) } else { Step::Sleep } {
+                Step::Poll(until) => {
+                    match self.poll(now, until.min(deadline.0), &ready) {
+                        Polled::Caught(at) => {
+                            count(&self.counters.polls_paid);
+                            self.forecast.arrived(at);
+                            return true;
+                        }
+                        Polled::RanOut => count(&self.counters.polls_wasted),
+                        Polled::Refused => may_poll = false,
+                    }
+                    now = clock::now();
+                    continue;
+                }
+                Step::Nap(until) => until,
+                Step::Sleep => Nanos::MAX,
+            };
+
+            let fell_asleep = now;
+            count(&self.counters.sleeps);
+            while now < until.min(deadline.0) {
+                asleep.store(1, Relaxed);
+                bell.sleep(Deadline(until.min(deadline.0)), &ready);
+                asleep.store(0, Relaxed);
+                now = clock::now();
+                if ready() {
+                    count(&self.counters.wake_ups);
+                    self.note_wake_up(bell.rung_at(), fell_asleep, until, now);
+                    return true;
+                }
+            }
+            if now < deadline.0 {
+                warm_up();
+                now = clock::now();
+                self.forecast.woke(until, now);
+            }
+        }
+        ready()
+    }
+
+    fn note_wake_up(&mut self, rung_at: Nanos, fell_asleep: Nanos, due: Nanos, now: Nanos) {
+        if now > due {
+            self.forecast.woke(due, now);
+        }
+        // The peer's clock is believed only where it could be true.
+        self.forecast.arrived(if (fell_asleep..now).contains(&rung_at) { rung_at } else { now });
+    }
+
+    #[inline]
+    fn step(&mut self, bell: &Bell, started: Nanos, now: Nanos) -> Step {
+        match self.policy {
+            WaitPolicy::Adaptive if bell.ringer_shares_our_cpu() => Step::Sleep,
+            WaitPolicy::Adaptive => self.forecast.next(now),
+            WaitPolicy::Window(window) => match started.saturating_add(clock::nanos(window)) {
+                end if now < end => Step::Poll(end),
+                _ => Step::Sleep,
+            },
+            WaitPolicy::Sleep => Step::Sleep,
+            WaitPolicy::Poll => Step::Poll(Nanos::MAX),
+        }
+    }
+
+    #[inline]
+    fn poll(&self, from: Nanos, until: Nanos, ready: &impl Fn() -> bool) -> Polled {
+        let metered = self.policy == WaitPolicy::Adaptive;
+        let mut now = from;
+        if spin(&mut now, if metered { until.min(from + UNMETERED) } else { until }, ready) {
+            return Polled::Caught(now);
+        }
+        if now >= until {
+            return Polled::RanOut;
+        }
+        if !self.budget.enter(now) {
+            return Polled::Refused;
+        }
+        let caught = spin(&mut now, until, ready);
+        self.budget.leave(now, now.min(until) - from, caught);
+        if caught { Polled::Caught(now) } else { Polled::RanOut }
+    }
+}
+
+#[inline]
+fn spin(now: &mut Nanos, until: Nanos, ready: &impl Fn() -> bool) -> bool {
+    while *now < until {
+        for _ in 0..LOOKS_PER_TICK {
+            if ready() {
+                return true;
+            }
+            spin_loop();
+        }
+        *now = clock::now();
+    }
+    false
+}
