@@ -21,6 +21,8 @@ pub struct Graph {
     pub subgraphs: Vec<Subgraph>,
     /// What carries over from one call to the next.
     pub states: Vec<State>,
+    /// Whether a backend may compute `f32` with the range and precision of `f16`. None has to.
+    pub relaxed_float: bool,
 }
 
 /// A function from inputs to outputs. It sees no value of any other subgraph.

@@ -69,6 +69,14 @@ impl GraphBuilder {
         self.graph.main.values[id.0].spec.name = name.into();
     }
 
+    /// Adds what a model declares about a value's shape to what was inferred.
+    pub fn refine(&mut self, id: ValueId, declared: &Shape) -> Result<()> {
+        let spec = &mut self.graph.main.values[id.0].spec;
+        let conflict = || invalid!("the result is {}, not the declared {declared}", spec.shape);
+        spec.shape = spec.shape.merge(declared).ok_or_else(|| conflict().at(&self.source))?;
+        Ok(())
+    }
+
     /// Adds the next input.
     pub fn input(&mut self, spec: TensorSpec) -> Result<ValueId> {
         let id = self.add_checked(Value { spec, constant: None })?;

@@ -71,7 +71,7 @@ impl Interpreter {
         inputs: Vec<Option<Tensor>>,
         call: Option<&dyn Call>,
     ) -> Result<Vec<Arc<Tensor>>> {
-        let Graph { main, subgraphs, states } = &*self.graph;
+        let Graph { main, subgraphs, states, .. } = &*self.graph;
         let mut frame = Frame::new(main);
         for (&id, input) in main.inputs.iter().zip(inputs) {
             input.map_or(Ok(()), |input| frame.bind(id, input.into()))?;

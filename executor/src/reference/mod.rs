@@ -7,6 +7,7 @@
 mod control;
 mod detection;
 mod elementwise;
+mod fingerprint;
 mod fixed_point;
 mod indexing;
 mod integer_lstm;
@@ -184,6 +185,7 @@ fn dispatch(op: &Op, job: &Job) -> Result<Vec<Tensor>> {
         Op::ScatterNd { combine } => indexing::scatter(job, &indexing::slices(job, 0)?, combine),
         Op::Lookup => return indexing::lookup(job),
         Op::Shape => job.store_indices(0, job.dims(0).iter().copied()),
+        Op::IsPresent => job.store_integers(0, [job.optional(0).is_some().into()]),
         Op::Range => by_kind!(indexing::range, job),
         Op::NonZero => indexing::non_zero(job),
         Op::Rnn(ref layer) => return recurrent::rnn(job, layer),

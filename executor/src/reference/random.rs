@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use burst_model::Tensor;
 use burst_model::op::Projection;
 
+use super::fingerprint::fingerprint64;
 use super::layout::count;
 use super::normalize::largest;
 use super::{Job, Result, invalid};
@@ -20,7 +21,7 @@ pub fn lsh_projection(job: &Job, layout: Projection) -> Result<Tensor> {
             key.extend((seed as f32).to_le_bytes());
             key.extend(&x.bytes()[row * row_len..][..row_len]);
             let weight = weights.as_ref().map_or(1.0, |weights| weights[row]);
-            score += weight * farmhash::fingerprint64(&key) as i64 as f64;
+            score += weight * fingerprint64(&key) as i64 as f64;
             job.spend(key.len())?;
         }
         bits.push(i128::from(score > 0.0));

@@ -137,6 +137,7 @@ fn dispatch(op: &Op, inputs: Inputs, subgraphs: &[Subgraph]) -> Result<Vec<Tenso
         }
         Op::Lookup => return indexing::lookup(inputs),
         Op::Shape => plain(DataType::I64, Shape::from_iter([inputs.required(0)?.shape.rank()])),
+        Op::IsPresent => plain(DataType::Bool, Shape::fixed(&[])),
         Op::Range => indexing::range(inputs)?,
         Op::NonZero => indexing::non_zero(inputs)?,
         Op::Rnn(rnn) => return recurrent::rnn(rnn, inputs),
@@ -169,6 +170,7 @@ fn max_inputs(op: &Op) -> usize {
         | Op::DepthToSpace { .. }
         | Op::SpaceToDepth { .. }
         | Op::Shape
+        | Op::IsPresent
         | Op::NonZero => 1,
         Op::Binary(_)
         | Op::Compare(_)
@@ -211,6 +213,7 @@ fn max_inputs(op: &Op) -> usize {
 fn takes_per_channel(op: &Op, position: usize) -> bool {
     match op {
         Op::Cast(_) | Op::Convert(_) | Op::Shape | Op::If { .. } | Op::While { .. } => true,
+        Op::IsPresent => true,
         Op::Identity | Op::Transpose | Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze => true,
         Op::Conv { .. } | Op::ConvTranspose { .. } | Op::MatMul { .. } => position > 0,
         Op::Rnn(_) | Op::Gru(_) | Op::Lstm(_) => position > 0,

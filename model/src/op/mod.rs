@@ -166,6 +166,8 @@ pub enum Op {
 
     /// `x -> i64 [rank]`: the dimensions.
     Shape,
+    /// `x? -> bool`: one element, true unless the caller omitted `x`.
+    IsPresent,
     /// `start, limit, step`, one element each: `start + i * step`, up to but without the limit.
     Range,
     /// `x -> i64 [rank, count]`: the coordinates of the elements that are not zero, in order.
