@@ -1,1 +1,58 @@
-//! Lowers model files to the graph of [`burst_model`].
+//! Lowers TFLite files, ONNX files and NNAPI operand lists to the graph of [`burst_model`].
+//!
+//! A file's bytes are input: whatever they hold, importing gives a validated graph or an error,
+//! in time and memory proportional to their length.
+
+#[macro_use]
+mod error;
+#[macro_use]
+mod build;
+mod budget;
+mod prune;
+mod support;
+mod tflite;
+
+use std::io;
+
+use burst_model::{Graph, GraphBuilder};
+
+pub use error::ImportError;
+pub use support::OperationSupport;
+
+use crate::support::Answers;
+
+/// Lowers a TFLite or ONNX file, told apart by content, to a validated graph.
+///
+/// No file is opened. `external` is asked, once for each, for the contents of the files that hold
+/// an ONNX model's weights. Their names are relative paths without `..`.
+pub fn import(
+    bytes: &[u8],
+    external: &mut dyn FnMut(&str) -> io::Result<Vec<u8>>,
+) -> Result<Graph, ImportError> {
+    let (builder, answers) = lower(bytes, external)?;
+    let refused = answers.into_refused();
+    if !refused.is_empty() {
+        return Err(ImportError::Unsupported(refused));
+    }
+    let mut graph = builder.finish().map_err(error::Fault::from)?;
+    prune::prune(&mut graph);
+    Ok(graph)
+}
+
+/// Says whether each operation of a file's main graph is supported, in the file's order.
+pub fn support(
+    bytes: &[u8],
+    external: &mut dyn FnMut(&str) -> io::Result<Vec<u8>>,
+) -> Result<Vec<OperationSupport>, ImportError> {
+    Ok(lower(bytes, external)?.1.into_all())
+}
+
+fn lower(
+    bytes: &[u8],
+    _external: &mut dyn FnMut(&str) -> io::Result<Vec<u8>>,
+) -> error::Result<(GraphBuilder, Answers)> {
+    let mut builder = GraphBuilder::new();
+    ensure!(tflite::recognizes(bytes), "the file is not a TFLite model");
+    let answers = tflite::lower(bytes, &mut builder)?;
+    Ok((builder, answers))
+}

@@ -1,0 +1,233 @@
+//! Walks one subgraph, keeping track of which value each tensor holds.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use burst_model::{GraphBuilder, Op, Shape, TensorSpec, ValueId};
+
+use super::control::Resources;
+use super::flatbuffer::{Numbers, Tables};
+use super::operation::{Operation, store};
+use super::rules::{self, Rule};
+use super::{Called, File, names, schema, tensors};
+use crate::build::{Build, RESHAPE};
+use crate::error::{Fault, Result};
+use crate::support::Answers;
+
+/// The index of an input that is left out.
+const OMITTED: i32 = -1;
+/// The builtin code of every custom operator.
+const CUSTOM: i32 = 32;
+
+pub struct Scope<'a, 'b> {
+    pub file: &'b File<'a>,
+    pub g: &'b mut GraphBuilder,
+    pub called: &'b mut Called,
+    pub resources: Resources<'a>,
+    subgraph: schema::SubGraph<'a>,
+    tensors: Tables<'a, schema::Tensor<'a>>,
+    values: HashMap<i32, ValueId>,
+    /// The state behind each variable tensor.
+    states: BTreeMap<i32, usize>,
+    /// Tensors that depend on a refused operation.
+    guessed: HashSet<i32>,
+}
+
+impl<'a, 'b> Scope<'a, 'b> {
+    pub fn new(
+        file: &'b File<'a>,
+        index: usize,
+        g: &'b mut GraphBuilder,
+        called: &'b mut Called,
+    ) -> Result<Self> {
+        let subgraph = file.subgraphs.get(index, "subgraph")?;
+        let (tensors, resources) = (subgraph.tensors()?, Resources::default());
+        let (values, states, guessed) = Default::default();
+        Ok(Self { file, g, called, resources, subgraph, tensors, values, states, guessed })
+    }
+
+    pub fn lower_main(mut self) -> Result<Answers> {
+        // An input of an unsupported type is better reported by the operations that read it.
+        let inputs = self.declare_inputs(tensors::input_shape);
+        if let Err(fault @ (Fault::Malformed(_) | Fault::Fatal(_))) = inputs {
+            return Err(fault);
+        }
+        let answers = self.lower_operators()?;
+        if !answers.any_refused() {
+            inputs?;
+            self.declare_outputs()?;
+            self.states.iter().for_each(|(at, &state)| self.g.update_state(state, self.values[at]));
+        }
+        Ok(answers)
+    }
+
+    /// Lowers a branch, a loop condition or a loop body, which is run on shapes that its caller picks.
+    pub fn lower_called(mut self) -> Result<()> {
+        self.declare_inputs(|tensor| match tensor.shape()?.len() {
+            0 => Ok(Shape::UNKNOWN),
+            rank => Ok((0..rank).map(|_| None).collect()),
+        })?;
+        self.lower_operators()?.into_nested()?;
+        self.declare_outputs()
+    }
+
+    fn declare_inputs(&mut self, shape: fn(schema::Tensor<'a>) -> Result<Shape>) -> Result<()> {
+        let mut first_fault = Ok(());
+        for index in self.subgraph.inputs()?.iter() {
+            let declared = self.spec(index).and_then(|spec| {
+                let id = self.g.input(TensorSpec { shape: shape(self.tensor(index)?)?, ..spec })?;
+                self.values.insert(index, id);
+                Ok(())
+            });
+            match declared {
+                Err(Fault::Unsupported(_)) => first_fault = first_fault.and(declared),
+                declared => declared?,
+            }
+        }
+        first_fault
+    }
+
+    fn declare_outputs(&mut self) -> Result<()> {
+        for index in self.subgraph.outputs()?.iter() {
+            let (id, name) = (self.read(index)?, self.spec(index)?.name);
+            self.g.output_named(id, name)?;
+        }
+        Ok(())
+    }
+
+    pub fn lower_operators(&mut self) -> Result<Answers> {
+        let (operators, mut answers) = (self.subgraph.operators()?, Answers::default());
+        for index in 0..operators.len() {
+            let operator = operators.get(index, "operator")?;
+            let (inputs, outputs) = (operator.inputs()?, operator.outputs()?);
+            let name = self.name(operator)?;
+            self.file.budget.spend(128 + name.len() + 16 * (inputs.len() + outputs.len()))?;
+            self.g.set_source(index, &name);
+            let guessed = inputs.iter().any(|input| self.guessed.contains(&input));
+            let result = self.lower_operator(&name, operator);
+            let lowered = answers.record(&name, guessed, result)?.is_some();
+            if guessed || !lowered {
+                self.guessed.extend(outputs.iter());
+            }
+            if !lowered {
+                self.stand_in_for(outputs);
+            }
+        }
+        Ok(answers)
+    }
+
+    fn name(&self, operator: schema::Operator<'a>) -> Result<Cow<'a, str>> {
+        let entry = self.file.codes.get(operator.opcode_index()? as usize, "operator code")?;
+        // Old files have only the one-byte field, which new ones cap at 127.
+        Ok(match entry.builtin_code()?.max(entry.deprecated_builtin_code()?.into()) {
+            CUSTOM => match String::from_utf8_lossy(entry.custom_code()?) {
+                name if names::is_builtin(&name) => format!("custom {name}").into(),
+                name => name,
+            },
+            code => {
+                names::builtin(code).map_or_else(|| format!("builtin {code}").into(), Cow::from)
+            }
+        })
+    }
+
+    fn lower_operator(&mut self, name: &str, table: schema::Operator<'a>) -> Result<()> {
+        let rule = rules::find(name).ok_or_else(|| unsupported!("not implemented"))?;
+        if let Rule::Control(lower) = rule {
+            return lower(self, table);
+        }
+        let specs = |indices: Numbers<i32>| indices.iter().map(|index| self.spec(index)).collect();
+        let (outputs, intermediates): (Result<_>, Result<_>) =
+            (specs(table.outputs()?), specs(table.intermediates()?));
+        let mut operation = Operation {
+            table,
+            inputs: self.read_all(table.inputs()?)?,
+            outputs: outputs?,
+            intermediates: intermediates?,
+            updates: Vec::new(),
+        };
+        let results = rule.lower(self.g, &mut operation)?;
+        let inputs: Vec<i32> = table.inputs()?.iter().collect();
+        for (position, next) in operation.updates {
+            self.overwrite(inputs[position], next)?;
+        }
+        self.bind(table.outputs()?, results, &operation.outputs)
+    }
+
+    /// Makes results the contents of an operator's outputs.
+    pub fn bind(
+        &mut self,
+        outputs: Numbers<i32>,
+        results: Vec<ValueId>,
+        specs: &[TensorSpec],
+    ) -> Result<()> {
+        ensure!(
+            outputs.len() == results.len(),
+            "it has {} output(s), not {}",
+            results.len(),
+            outputs.len()
+        );
+        for ((index, result), spec) in outputs.iter().zip(results).zip(specs) {
+            ensure!(!self.states.contains_key(&index), "output {spec} is a variable");
+            self.values.insert(index, store(self.g, result, spec)?);
+        }
+        Ok(())
+    }
+
+    fn overwrite(&mut self, index: i32, next: ValueId) -> Result<()> {
+        ensure!(
+            self.states.contains_key(&index),
+            "tensor {index} holds state but is not a variable"
+        );
+        let current = self.values[&index];
+        let next = emit!(self.g, RESHAPE, next, emit!(self.g, Op::Shape, current)?)?;
+        self.values.insert(index, store(self.g, next, &self.spec(index)?)?);
+        Ok(())
+    }
+
+    /// Lets the operations after a refused one be judged too. The graph is of no use by then.
+    fn stand_in_for(&mut self, outputs: Numbers<i32>) {
+        for index in outputs.iter() {
+            if let Some(id) = self.spec(index).ok().and_then(|spec| self.g.input(spec).ok()) {
+                self.values.insert(index, id);
+            }
+        }
+    }
+
+    pub fn read_all(&mut self, indices: Numbers<i32>) -> Result<Vec<Option<ValueId>>> {
+        indices
+            .iter()
+            .map(|index| (index != OMITTED).then(|| self.read(index)).transpose())
+            .collect()
+    }
+
+    /// What a tensor holds at this point. Constants are copied when they are first read.
+    pub fn read(&mut self, index: i32) -> Result<ValueId> {
+        if let Some(&id) = self.values.get(&index) {
+            return Ok(id);
+        }
+        let (tensor, spec) = (self.tensor(index)?, self.spec(index)?);
+        let id = if tensor.is_variable()? {
+            refuse_if!(!self.called.open.is_empty(), "variable {spec} is inside a subgraph");
+            let initial = self.file.initial_state(&spec)?;
+            let (state, id) = self.g.state(spec, initial)?;
+            self.states.insert(index, state);
+            id
+        } else {
+            let contents = self.file.contents(tensor, &spec)?;
+            let unwritten = || malformed!("tensor {spec} is read before anything writes it");
+            let contents = contents.ok_or_else(unwritten)?;
+            self.g.constant_as(spec, contents)?
+        };
+        self.values.insert(index, id);
+        Ok(id)
+    }
+
+    pub fn spec(&self, index: i32) -> Result<TensorSpec> {
+        self.file.spec(self.tensor(index)?)
+    }
+
+    fn tensor(&self, index: i32) -> Result<schema::Tensor<'a>> {
+        let index = usize::try_from(index).map_err(|_| malformed!("there is no tensor {index}"))?;
+        self.tensors.get(index, "tensor")
+    }
+}
