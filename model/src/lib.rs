@@ -7,6 +7,8 @@ mod graph;
 mod graph_builder;
 pub mod infer;
 pub mod nnapi;
+#[cfg(feature = "npy")]
+mod npy;
 mod numbers;
 pub mod op;
 mod shape;
