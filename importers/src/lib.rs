@@ -8,6 +8,7 @@ mod error;
 #[macro_use]
 mod build;
 mod budget;
+pub mod nnapi;
 mod prune;
 mod support;
 mod tflite;

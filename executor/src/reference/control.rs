@@ -55,7 +55,7 @@ pub fn repeat(
     let mut stacks: Vec<Stack> = (carried..body.outputs.len()).map(|_| Stack::default()).collect();
     let started = Instant::now();
     while is_true(&call(job, condition, values.iter().chain(&condition_inputs))?[0])? {
-        if started.elapsed() > job.context.loop_timeout() {
+        if started.elapsed() > job.context.loop_timeout {
             return Err(RunError::LoopTimeout);
         }
         values = call(job, body, values.iter().chain(&body_inputs))?;

@@ -32,6 +32,13 @@ impl Multiplier {
         }
     }
 
+    /// `1 / sqrt(x)` for a positive `x`. The mantissa is left three bits short of full, as the scheme
+    /// has it, which moves the first rounding.
+    pub fn inverse_sqrt(x: i64) -> Self {
+        let shift = ((x.ilog2() as i32 + 1) / 2 - 3).max(0);
+        Self { mantissa: (2f64.powi(31 + shift) / (x as f64).sqrt()) as i64, exponent: -shift }
+    }
+
     /// Rounds twice: after the mantissa, and after the exponent.
     pub fn apply(self, x: i64) -> i64 {
         let scaled =

@@ -31,7 +31,7 @@ struct Gate {
     peephole: Option<Scaled>,
     norm: Option<Scaled>,
     /// Stands in for a variance of zero.
-    least_variance: f64,
+    least_variance: i64,
     bias: Option<Rows>,
 }
 
@@ -58,8 +58,8 @@ impl Gate {
         let mean = sums.iter().sum::<i64>() * 1024 / len;
         let squares = sums.iter().map(|sum| sum * sum).sum::<i64>() * ((1 << 20) / len);
         let variance = (squares - mean * mean) / (1 << 20);
-        let variance = if variance < 1 { self.least_variance } else { variance as f64 };
-        let inverse_deviation = Multiplier::new(variance.sqrt().recip());
+        let variance = if variance < 1 { self.least_variance } else { variance };
+        let inverse_deviation = Multiplier::inverse_sqrt(variance);
         for (unit, sum) in sums.iter_mut().enumerate() {
             let standard = inverse_deviation.apply(1024 * *sum - mean);
             let weighted = standard * norm.rows.row(0)[unit] as i64;
@@ -94,7 +94,7 @@ pub fn lstm(job: &Job, layer: &IntegerLstm) -> Result<Vec<Tensor>> {
                 per_unit(f64::from(1 << cell_bits) / 32768.0),
             )?,
             norm: Scaled::new(named.norms[gate], 4096.0)?,
-            least_variance: f64::from(10_000.0 * norm_scale).floor().max(1.0),
+            least_variance: ((10_000.0 * norm_scale) as i64).max(1),
             bias: stored(named.biases[gate]),
         })
     };

@@ -1,8 +1,11 @@
 //! Runs a whole graph, one node after another.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use burst_model::{Call, Graph, GraphError, Node, RunError, Subgraph, Tensor, ValueId};
+use burst_model::{
+    Call, DEFAULT_LOOP_TIMEOUT, Graph, GraphError, Node, RunError, Subgraph, Tensor, ValueId,
+};
 
 use super::{Argument, Context, Result, blame, invalid, run_node};
 
@@ -17,12 +20,14 @@ const NODE_WORK: usize = 1 << 10;
 pub struct Interpreter {
     graph: Arc<Graph>,
     states: Vec<Arc<Tensor>>,
+    loop_timeout: Duration,
 }
 
 impl Interpreter {
     /// Validates the graph.
     pub fn new(graph: impl Into<Arc<Graph>>) -> std::result::Result<Self, GraphError> {
-        let mut interpreter = Self { graph: graph.into(), states: Vec::new() };
+        let mut interpreter =
+            Self { graph: graph.into(), states: Vec::new(), loop_timeout: DEFAULT_LOOP_TIMEOUT };
         interpreter.graph.validate()?;
         interpreter.reset();
         Ok(interpreter)
@@ -31,6 +36,11 @@ impl Interpreter {
     /// Returns every state to its initial contents.
     pub fn reset(&mut self) {
         self.states = self.graph.states.iter().map(|state| state.initial.clone()).collect();
+    }
+
+    /// Bounds each loop of [`Interpreter::evaluate`]. A [`Call`] brings its own bound.
+    pub fn set_loop_timeout(&mut self, timeout: Duration) {
+        self.loop_timeout = timeout;
     }
 
     /// Runs on tensors in this process. `None` omits an input.
@@ -81,7 +91,9 @@ impl Interpreter {
         }
         let wanted: Vec<_> =
             main.outputs.iter().copied().chain(states.iter().map(|s| s.next)).collect();
-        let results = frame.run(&wanted, &Context::new(subgraphs, call))?;
+        let loop_timeout = call.map_or(self.loop_timeout, Call::loop_timeout);
+        let results =
+            frame.run(&wanted, &Context { loop_timeout, ..Context::new(subgraphs, call) })?;
         for (state, next) in states.iter().zip(&results[main.outputs.len()..]) {
             main.spec(state.current).check(next.dtype(), next.dims())?;
         }

@@ -55,17 +55,24 @@ pub struct Argument<'a> {
 }
 
 /// What a node may need beyond its inputs. The default has no subgraphs and no deadline.
-#[derive(Default)]
 pub struct Context<'a> {
     subgraphs: &'a [Subgraph],
     call: Option<&'a dyn Call>,
+    loop_timeout: Duration,
     work: Cell<usize>,
+}
+
+impl Default for Context<'_> {
+    fn default() -> Self {
+        Self::new(&[], None)
+    }
 }
 
 impl<'a> Context<'a> {
     /// Takes a valid graph's subgraphs, and the call whose deadline and loop timeout apply.
     pub fn new(subgraphs: &'a [Subgraph], call: Option<&'a dyn Call>) -> Self {
-        Self { subgraphs, call, work: Cell::new(0) }
+        let loop_timeout = call.map_or(DEFAULT_LOOP_TIMEOUT, Call::loop_timeout);
+        Self { subgraphs, call, loop_timeout, work: Cell::new(0) }
     }
 
     /// Counts work, and stops the run if the call says so.
@@ -76,10 +83,6 @@ impl<'a> Context<'a> {
         }
         self.work.set(0);
         self.call.map_or(Ok(()), Call::checkpoint)
-    }
-
-    fn loop_timeout(&self) -> Duration {
-        self.call.map_or(DEFAULT_LOOP_TIMEOUT, Call::loop_timeout)
     }
 }
 

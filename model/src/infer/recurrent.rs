@@ -29,7 +29,8 @@ impl Steps {
         Ok(Self { sequence, time, batch, width, aux_width: None })
     }
 
-    fn with_aux(mut self, aux: Optional, weighted: bool) -> Result<Self> {
+    fn with_aux(mut self, aux: Optional, weights: &[Optional]) -> Result<Self> {
+        let weighted = weights.iter().any(Option::is_some);
         ensure!(aux.is_some() || !weighted, "auxiliary weights need an auxiliary input");
         if let Some(aux) = aux {
             let steps = Self::new(self.sequence, aux, None)?;
@@ -38,6 +39,9 @@ impl Steps {
             self.aux_width = steps.width;
             if self.sequence.reverse && !weighted {
                 self.width = steps.width;
+            } else if self.sequence.reverse && weights.iter().flatten().all(|w| w.len().is_none()) {
+                // Weights of unknown size may yet be omitted, and then `aux` replaces `x`.
+                self.width = None;
             }
         }
         Ok(self)
@@ -81,7 +85,7 @@ fn check_clips(clips: &[Option<f32>]) -> Result<()> {
 pub fn rnn(rnn: &Rnn, inputs: Inputs) -> Result<Vec<TensorSpec>> {
     let x = float_layer(inputs, 5, &[rnn.activation], &[rnn.gate_clip])?;
     let steps = Steps::new(rnn.sequence, x, inputs.get(5))?;
-    let mut steps = steps.with_aux(inputs.get(6), inputs.get(7).is_some())?;
+    let mut steps = steps.with_aux(inputs.get(6), &[inputs.get(7)])?;
     let [rows, columns] = inputs.required(2)?.dims()?;
     let mut units = same(rows, columns)?;
     inputs.required(1)?.unify([&mut units, &mut steps.width])?;
@@ -150,9 +154,8 @@ fn lstm_outputs(
     c: &Operand,
 ) -> Result<Vec<TensorSpec>> {
     let named = LstmInputs::from_list(inputs.0.iter().map(Option::as_ref));
-    let weighted = named.aux_weights.iter().any(Option::is_some);
     let steps = Steps::new(sequence, inputs.required(0)?, named.lengths)?;
-    let mut steps = steps.with_aux(named.aux, weighted)?;
+    let mut steps = steps.with_aux(named.aux, &named.aux_weights)?;
     let (mut units, mut width) = (None, None);
     for gate in 0..4 {
         if gate > 0 || named.weights[0].or(named.recurrent[0]).is_some() {
