@@ -4,7 +4,6 @@
 //! it copies them in and out, or gives a raw pointer to a layer that has rules of its own.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
@@ -136,8 +135,8 @@ impl Mapping {
 
     /// Starts moving a range into this core's cache, in a state fit for `access`. Only a hint.
     #[inline]
-    pub fn prefetch(&self, range: Range<usize>, access: Access) {
-        let (mut offset, end) = (range.start & !63, range.end.min(self.size()));
+    pub fn prefetch(&self, offset: usize, len: usize, access: Access) {
+        let (mut offset, end) = (offset & !63, offset.saturating_add(len).min(self.size()));
         while offset < end {
             prefetch_line(self.map.as_ptr().wrapping_add(offset), access);
             offset += 64;

@@ -60,6 +60,29 @@ impl<T: Plain> Consumer<T> {
         self.read(batch)
     }
 
+    /// Appends elements to `record` up to one that `is_last`, or else to the end of what has arrived.
+    ///
+    /// This reads records of varying length, each written as one batch. It does not block.
+    #[inline]
+    pub fn read_through(
+        &mut self,
+        record: &mut Vec<T>,
+        is_last: impl Fn(&T) -> bool,
+    ) -> Result<(), Error> {
+        self.require(1)?;
+        let mut reading = Reading { len: self.end.slack(), consumer: self };
+        let before = record.len();
+        for element in reading.iter() {
+            record.push(element);
+            if is_last(&element) {
+                break;
+            }
+        }
+        reading.len = record.len() - before;
+        reading.commit();
+        Ok(())
+    }
+
     /// Lends the next `len` elements. They stay in the queue until the commit.
     #[inline]
     pub fn peek(&mut self, len: usize) -> Result<Reading<'_, T>, Error> {

@@ -52,7 +52,7 @@ impl Region {
 
     #[inline]
     pub fn prefetch(&self, offset: usize) {
-        self.0.prefetch(offset..offset + 1, Access::ReadOnly);
+        self.0.prefetch(offset, 1, Access::ReadOnly);
     }
 
     #[inline]

@@ -1,0 +1,86 @@
+//! What the server needs from an engine.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use burst_model::{Graph, RunError, Signature};
+use burst_protocol::control::Format;
+use burst_protocol::{DeviceInfo, Failure, Preference, Support};
+
+use crate::Invocation;
+
+/// The server's own copy of a model. A client wrote it, so nothing in it can be trusted.
+pub struct Source<'a> {
+    /// What the bytes are.
+    pub format: Format,
+    /// The model.
+    pub bytes: &'a [u8],
+    /// Fetches a file that the model names. Never open such a name yourself.
+    pub external: &'a mut dyn FnMut(&str) -> io::Result<Vec<u8>>,
+}
+
+/// An engine that prepares models. Clients see each backend as a device.
+pub trait Backend: Send + Sync {
+    /// Describes the device. The server fills in [`DeviceInfo::cache_files`].
+    fn describe(&self) -> DeviceInfo;
+
+    /// Validates a model and makes it ready to run.
+    fn prepare(
+        &self,
+        source: Source<'_>,
+        preference: Preference,
+    ) -> Result<Arc<dyn Model>, Failure>;
+
+    /// One answer for each operation of the model's main graph.
+    fn supported_operations(&self, _source: Source<'_>) -> Result<Vec<Support>, Failure> {
+        Err(Failure::general("this device does not answer for single operations"))
+    }
+
+    /// Whether it prepares [`Format::Graph`] and implements [`Self::import`], so that the server
+    /// can keep its models in the compilation cache.
+    fn imports_graphs(&self) -> bool {
+        false
+    }
+
+    /// Lowers a model to a validated graph.
+    fn import(&self, _source: Source<'_>) -> Result<Graph, Failure> {
+        Err(Failure::general("this device does not import graphs"))
+    }
+}
+
+/// A prepared model, which all its clients share.
+pub trait Model: Send + Sync {
+    /// Its inputs and outputs. Requests are checked against this before a runner sees them.
+    fn signature(&self) -> &Signature;
+
+    /// Makes what one burst needs for itself. Called on the thread that will use it.
+    fn runner(&self) -> Result<Box<dyn Runner>, Failure>;
+}
+
+/// Runs one burst's calls, one at a time. It owns scratch memory and the model's state.
+pub trait Runner {
+    /// Computes the outputs. A panic fails this call, and the runner is replaced.
+    fn run(&mut self, call: &Invocation<'_>) -> Result<(), RunError>;
+
+    /// Gets ready for calls with these shapes. The inputs hold nothing meaningful yet.
+    fn plan(&mut self, _call: &Invocation<'_>) -> Result<(), RunError> {
+        Ok(())
+    }
+
+    /// Puts the state back to its start. A model whose signature is stateful must implement this.
+    fn reset(&mut self) {}
+
+    /// A call is expected shortly; pulling weights into the cache may pay.
+    fn warm(&mut self) {}
+}
+
+/// Calls into a backend, turning its panic into a failure.
+#[inline]
+pub(crate) fn contain<T>(work: impl FnOnce() -> T) -> Result<T, Failure> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Failure::general(format!("the backend panicked: {text}"))
+    })
+}

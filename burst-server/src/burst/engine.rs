@@ -1,0 +1,235 @@
+//! The one routine that runs a valid request and builds its reply.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use burst_fmq::Deadline;
+use burst_fmq::clock::{self, Nanos};
+use burst_model::{RunError, Signature};
+use burst_protocol::control::{Parcel, ServerMessage};
+use burst_protocol::request::Request;
+use burst_protocol::result::{Fit, OutputShape, Reply, Timing};
+use burst_protocol::{Failure, Sequence, Status};
+
+use super::Context;
+use super::binding::Binding;
+use super::invocation::{Invocation, Produced};
+use crate::backend::contain;
+use crate::priority::Rank;
+use crate::{Model, Runner};
+
+/// A request with its memories.
+#[derive(Default)]
+pub(super) struct Execution {
+    pub request: Request,
+    pub binding: Binding,
+}
+
+pub(super) struct Engine<'a> {
+    context: Context<'a>,
+    model: &'a dyn Model,
+    signature: &'a Signature,
+    /// `None` after a panic, until the next call makes another.
+    runner: Option<Box<dyn Runner>>,
+    rank: Rank,
+    produced: Vec<Produced>,
+    reports_shapes: bool,
+    keeps_state: bool,
+    state_lost: bool,
+}
+
+impl<'a> Engine<'a> {
+    pub fn new(
+        context: Context<'a>,
+        model: &'a dyn Model,
+        rank: Rank,
+        keeps_state: bool,
+    ) -> Result<Self, Failure> {
+        let signature = model.signature();
+        Ok(Self {
+            context,
+            model,
+            signature,
+            runner: Some(model.runner()?),
+            rank,
+            produced: signature.outputs.iter().map(|_| Produced::default()).collect(),
+            reports_shapes: !signature.fixes_output_shapes(),
+            keeps_state: keeps_state && signature.stateful,
+            state_lost: false,
+        })
+    }
+
+    pub fn signature(&self) -> &'a Signature {
+        self.signature
+    }
+
+    pub fn warm(&mut self) {
+        if self.runner.as_mut().is_some_and(|runner| contain(|| runner.warm()).is_err()) {
+            self.runner = None;
+            self.state_lost = self.keeps_state;
+        }
+    }
+
+    pub fn reset(&mut self) -> Result<(), Failure> {
+        self.with_runner(&Execution::default(), Deadline::NEVER, |runner, _| {
+            runner.reset();
+            Ok(())
+        })?;
+        self.state_lost = false;
+        Ok(())
+    }
+
+    pub fn plan(&mut self, execution: &Execution, deadline: Deadline) -> Result<(), Failure> {
+        let outcome = self.with_runner(execution, deadline, |runner, call| runner.plan(call));
+        self.clear_produced();
+        outcome
+    }
+
+    /// Runs a bound request. `dequeued` is when it was taken from the ring, if timing was asked for.
+    #[inline]
+    pub fn execute(
+        &mut self,
+        execution: &Execution,
+        sequence: Sequence,
+        deadline: Deadline,
+        dequeued: Option<Nanos>,
+        reply: &mut Reply,
+    ) -> Result<(), Failure> {
+        if self.state_lost {
+            return Err(Failure::new(Status::StateLost, ""));
+        }
+        let outcome = self.run(execution, deadline, dequeued.is_some());
+        self.state_lost = self.keeps_state && outcome.is_err();
+        if self.reports_shapes || execution.binding.uses_driver_buffers {
+            self.deliver(&execution.binding, sequence, outcome.is_ok(), reply);
+        }
+        self.clear_produced();
+        reply.timing = outcome?.zip(dequeued).map(|(on_device, dequeued)| Timing {
+            on_device,
+            in_driver: Duration::from_nanos(clock::now() - dequeued),
+        });
+        Ok(())
+    }
+
+    #[inline]
+    fn run(
+        &mut self,
+        execution: &Execution,
+        deadline: Deadline,
+        measure: bool,
+    ) -> Result<Option<Duration>, Failure> {
+        if deadline.has_passed() {
+            self.context.monitor.expired.add_one();
+            return Err(Failure::new(Status::MissedDeadlinePersistent, ""));
+        }
+        let _span = tracing::trace_span!("execute").entered();
+        let starts_fresh = self.signature.stateful && !self.keeps_state;
+        let mut on_device = None;
+        let outcome = self.with_runner(execution, deadline, |runner, call| {
+            call.give_way()?;
+            if starts_fresh {
+                runner.reset();
+            }
+            let started = measure.then(clock::now);
+            runner.run(call)?;
+            on_device = started.map(|started| Duration::from_nanos(clock::now() - started));
+            Ok(())
+        });
+        execution.binding.check_intact()?;
+
+        // What the outputs say counts, whatever the backend made of a short one.
+        if self.produced.iter().any(|output| output.fit.get() == Some(Fit::TooSmall)) {
+            return Err(RunError::OutputTooSmall.into());
+        }
+        outcome?;
+        let mut outputs = self.produced.iter().zip(&execution.binding.outputs);
+        match outputs
+            .position(|(output, bound)| output.fit.get().is_none() && bound.place.is_some())
+        {
+            Some(index) => {
+                Err(Failure::general(format!("the backend did not write output {index}")))
+            }
+            None => Ok(on_device),
+        }
+    }
+
+    #[inline]
+    fn with_runner(
+        &mut self,
+        execution: &Execution,
+        deadline: Deadline,
+        work: impl FnOnce(&mut dyn Runner, &Invocation<'_>) -> Result<(), RunError>,
+    ) -> Result<(), Failure> {
+        let runner = match &mut self.runner {
+            Some(runner) => runner,
+            absent => absent.insert(contain(|| self.model.runner())??),
+        };
+        let call = Invocation {
+            signature: self.signature,
+            request: &execution.request,
+            binding: &execution.binding,
+            produced: &self.produced,
+            deadline,
+            client: self.context.client,
+            mailbox: self.context.mailbox,
+            turn: self.rank.take_turn(),
+        };
+        let outcome = self.context.monitor.watch(|| contain(|| work(&mut **runner, &call)));
+        if outcome.is_err() {
+            self.runner = None;
+            self.state_lost = self.keeps_state;
+        }
+        Ok(outcome??)
+    }
+
+    /// Reports the shapes, and hands each output in new memory to its owner.
+    fn deliver(
+        &mut self,
+        binding: &Binding,
+        sequence: Sequence,
+        succeeded: bool,
+        reply: &mut Reply,
+    ) {
+        for (index, (produced, bound)) in self.produced.iter_mut().zip(&binding.outputs).enumerate()
+        {
+            let (reached, spill) = (produced.fit.get(), produced.spill.take());
+            let dims = if reached.is_some() {
+                Some(produced.dims.get_mut().clone())
+            } else {
+                bound.expected.clone()
+            };
+            let mut fit = reached.filter(|&fit| fit == Fit::TooSmall).unwrap_or(Fit::Fits);
+            let known = || dims.iter().flatten().flatten().copied().collect::<Vec<usize>>();
+            let spill = spill.filter(|_| succeeded && reached == Some(Fit::Spilled));
+
+            if let Some(driver) =
+                bound.place.and_then(|place| binding.sources[place.source].driver.as_ref())
+            {
+                driver
+                    .record_write(succeeded.then(known), spill.map(|(memory, _)| Arc::new(memory)));
+            } else if let Some((memory, descriptor)) = spill {
+                fit = Fit::Spilled;
+                let parcel = Parcel::Spill {
+                    sequence,
+                    output: index as u32,
+                    len: memory.mapping.size() as u64,
+                };
+                self.context
+                    .client
+                    .send(&ServerMessage::Parcel(self.context.id, parcel), &[descriptor.as_fd()]);
+            }
+            if self.reports_shapes {
+                reply.shapes.push(OutputShape { fit, dims });
+            }
+        }
+    }
+
+    #[inline]
+    fn clear_produced(&mut self) {
+        for produced in &mut self.produced {
+            produced.fit.set(None);
+            produced.spill.take();
+        }
+    }
+}

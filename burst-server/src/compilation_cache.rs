@@ -1,0 +1,74 @@
+//! Imported graphs on disk, by user and token. Anything doubtful is a miss.
+//!
+//! An entry is a digest and then the encoded graph. The digest is keyed by the server's version
+//! and the entry's own name, so a damaged, outdated or swapped file fails the same check.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use burst_protocol::CacheToken;
+use burst_protocol::control;
+
+const EXTENSION: &str = "graph";
+
+pub(crate) struct Entry {
+    directory: PathBuf,
+    path: PathBuf,
+    key: [u8; 32],
+}
+
+impl Entry {
+    pub fn new(root: &Path, user: u32, device: &str, token: &CacheToken) -> Self {
+        let name = blake3::keyed_hash(token, device.as_bytes());
+        let directory = root.join(user.to_string());
+        let path = directory.join(format!("{name}.{EXTENSION}"));
+        let identity = (env!("CARGO_PKG_VERSION"), control::VERSION, user, name.as_bytes());
+        Self { directory, path, key: blake3::hash(&control::encode(&identity)).into() }
+    }
+
+    pub fn load(&self) -> Option<Vec<u8>> {
+        let mut bytes = fs::read(&self.path).ok()?;
+        let (digest, graph) = bytes.split_first_chunk::<{ blake3::OUT_LEN }>()?;
+        (blake3::keyed_hash(&self.key, graph) == *digest).then(|| {
+            bytes.drain(..blake3::OUT_LEN);
+            bytes
+        })
+    }
+
+    pub fn save(&self, graph: &[u8], limit: u64) -> io::Result<()> {
+        let room = limit.checked_sub((blake3::OUT_LEN + graph.len()) as u64);
+        let room =
+            room.ok_or_else(|| io::Error::other(format!("the limit on cache_bytes is {limit}")))?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
+        self.keep_newest(room)?;
+        let mut file = tempfile::NamedTempFile::new_in(&self.directory)?;
+        file.write_all(blake3::keyed_hash(&self.key, graph).as_bytes())?;
+        file.write_all(graph)?;
+        file.persist(&self.path)?;
+        Ok(())
+    }
+
+    fn keep_newest(&self, mut room: u64) -> io::Result<()> {
+        let describe = |path: PathBuf| {
+            let file = fs::metadata(&path).ok()?;
+            Some((file.modified().ok()?, file.len(), path))
+        };
+        let mut entries: Vec<_> = fs::read_dir(&self.directory)?
+            .filter_map(|entry| Some(entry.ok()?.path()))
+            .filter(|path| {
+                *path != self.path && path.extension().is_some_and(|found| found == EXTENSION)
+            })
+            .filter_map(describe)
+            .collect();
+        entries.sort_unstable();
+        for (_, len, path) in entries.into_iter().rev() {
+            match room.checked_sub(len) {
+                Some(left) => room = left,
+                None => fs::remove_file(path)?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,87 @@
+//! A server's settings and limits.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use burst_fmq::WaitPolicy;
+use burst_fmq::wait::Budget;
+
+use crate::Backend;
+
+/// How a server behaves.
+pub struct Config {
+    /// The devices that clients can prepare models on; the first is the default.
+    pub backends: Vec<Arc<dyn Backend>>,
+    /// How burst threads wait for requests.
+    pub wait: WaitPolicy,
+    /// How much all of them together may poll under the adaptive policy.
+    pub budget: Arc<Budget>,
+    /// Where compilation cache entries go. Without it, cache tokens are ignored.
+    pub cache_dir: Option<PathBuf>,
+    /// Users who may connect besides the server's own.
+    pub allowed_users: Vec<u32>,
+    /// Groups whose members may connect.
+    pub allowed_groups: Vec<u32>,
+    /// What clients may use.
+    pub limits: Limits,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            backends: vec![
+                #[cfg(feature = "cpu")]
+                Arc::new(crate::CpuBackend::default()),
+            ],
+            wait: WaitPolicy::default(),
+            budget: Budget::of_process(),
+            cache_dir: None,
+            allowed_users: Vec::new(),
+            allowed_groups: Vec::new(),
+            limits: Limits::default(),
+        }
+    }
+}
+
+/// Bounds on what clients can make the server hold. Each refusal names the field.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Open connections.
+    pub connections: u64,
+    /// Bursts of one connection. Each has a thread.
+    pub bursts: u64,
+    /// Prepared models and driver buffers of one connection.
+    pub objects: u64,
+    /// Reusable requests that one connection has defined. A typed execution takes two to four.
+    pub executions: u64,
+    /// Memories of one connection that are mapped.
+    pub slots: u64,
+    /// Bytes of one connection's memories, rings and driver buffers.
+    pub mapped_bytes: u64,
+    /// Bytes of one model, with its external files.
+    pub model_bytes: u64,
+    /// Bytes of one user's compilation cache; the oldest entries make room.
+    pub cache_bytes: u64,
+    /// A call that runs longer makes the server report that it is not ready.
+    pub call_time: Duration,
+    /// How long calls in progress may take to finish when the server stops.
+    pub shutdown_time: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            connections: 1024,
+            bursts: 1024,
+            objects: 4096,
+            executions: 16_384,
+            slots: 8192,
+            mapped_bytes: 8 << 30,
+            model_bytes: 2 << 30,
+            cache_bytes: 4 << 30,
+            call_time: Duration::from_secs(60),
+            shutdown_time: Duration::from_secs(5),
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! The thread that reads one client's socket.
+//!
+//! It does no slow work, so that it sees a hang-up at once: each question gets a thread of its
+//! own, and each note goes to its burst's mailbox.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use burst_fmq::fork::Socket;
+use burst_fmq::{clock, socket};
+use burst_protocol::Failure;
+use burst_protocol::control::{self, Answer, ClientMessage, Id, Question, ServerMessage};
+
+use crate::backend::contain;
+use crate::client::{Client, Object, attached};
+use crate::driver_buffer::DriverBuffer;
+use crate::quota::{Charge, system_refused};
+use crate::server::Shared;
+use crate::{Model, burst, prepare};
+
+/// For the handshake, and for a client to make room for a message.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Backends may recurse over nested graphs, and run on the thread that answers their question.
+const STACK_BYTES: usize = 8 << 20;
+
+/// Tells a client why it is not served, without waiting for it.
+pub(crate) fn refuse(socket: &UnixStream, failure: Failure) {
+    tracing::warn!(reason = failure.message, "refused a client");
+    let _ = socket
+        .set_nonblocking(true)
+        .and_then(|()| greet(socket))
+        .and_then(|()| welcome(socket, Err(failure)));
+}
+
+/// Serves the user that `admitted` names, until the connection ends.
+pub(crate) fn serve(
+    server: &Arc<Shared>,
+    socket: UnixStream,
+    admitted: Result<(u32, Charge), Failure>,
+) -> io::Result<()> {
+    let (user, _place) = admitted.map_err(|failure| {
+        refuse(&socket, failure.clone());
+        io::Error::other(failure)
+    })?;
+    let client = Arc::new(Client::new(Arc::clone(server), Socket::new(socket)?, user));
+    let key = Arc::as_ptr(&client).addr();
+    server.clients.lock().insert(key, Arc::clone(&client));
+
+    let ended = shake_hands(&client.socket).and_then(|()| listen(&client));
+    client.hang_up();
+    client.release_all();
+    server.clients.lock().remove(&key);
+    match ended {
+        Err(error)
+            if !matches!(
+                error.kind(),
+                ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
+            ) =>
+        {
+            Err(error)
+        }
+        _ => Ok(()),
+    }
+}
+
+fn greet(socket: &UnixStream) -> io::Result<()> {
+    socket::send(socket, &control::greeting(control::VERSION), &[])
+}
+
+fn welcome(socket: &UnixStream, verdict: Result<u64, Failure>) -> io::Result<()> {
+    socket::send(socket, &control::encode(&ServerMessage::Welcome(verdict)), &[])
+}
+
+fn shake_hands(socket: &UnixStream) -> io::Result<()> {
+    socket.set_write_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(PATIENCE))?;
+    greet(socket)?;
+    match control::greeted_version(&socket::receive(socket, control::GREETING_BYTES)?.bytes) {
+        Some(control::VERSION) => {}
+        Some(theirs) => {
+            let ours = control::VERSION;
+            return Err(io::Error::other(format!(
+                "the client speaks protocol version {theirs}, this server {ours}"
+            )));
+        }
+        None => return Err(io::Error::other("the peer is not a Burst client")),
+    }
+    welcome(socket, Ok(clock::now()))?;
+    socket.set_read_timeout(None)
+}
+
+fn listen(client: &Arc<Client>) -> io::Result<()> {
+    loop {
+        let socket::Message { bytes, mut descriptors } =
+            socket::receive(&client.socket, control::MAX_MESSAGE_BYTES)?;
+        match control::decode(&bytes).map_err(io::Error::other)? {
+            ClientMessage::Ask(id, question) => {
+                if let Err(failure) = start_answering(client, id, question, descriptors) {
+                    client.send(&ServerMessage::Answer(id, Err(failure)), &[]);
+                }
+            }
+            ClientMessage::Note(id, note) => {
+                if let Some(Object::Burst(mailbox)) = client.object(id) {
+                    mailbox.post(client, note, descriptors.pop()).map_err(io::Error::other)?;
+                }
+            }
+            ClientMessage::Release(id) => client.release(id),
+            ClientMessage::File(id, opened) => {
+                let file = opened
+                    .and_then(|()| attached(descriptors.pop()).map_err(|failure| failure.message));
+                client.deliver_file(id, file);
+            }
+        }
+    }
+}
+
+fn start_answering(
+    client: &Arc<Client>,
+    id: Id,
+    question: Question,
+    descriptors: Vec<OwnedFd>,
+) -> Result<(), Failure> {
+    let opens_burst = matches!(question, Question::OpenBurst(_));
+    let (quota, name) = if opens_burst {
+        (&client.quotas.bursts, "burst-run")
+    } else {
+        (&client.quotas.questions, "burst-answer")
+    };
+    let (charge, client) = (quota.charge(1)?, Arc::clone(client));
+    let work = move || {
+        let outcome = contain(|| answer(&client, id, question, descriptors)).flatten();
+        drop(charge);
+        if let Some(outcome) = outcome.transpose() {
+            client.send(&ServerMessage::Answer(id, outcome), &[]);
+        }
+    };
+    let spawned = thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(work);
+    spawned.map(drop).map_err(|error| system_refused("start a thread", error))
+}
+
+/// `None` after a burst, which answers for itself and returns only when it has ended.
+fn answer(
+    client: &Client,
+    id: Id,
+    question: Question,
+    descriptors: Vec<OwnedFd>,
+) -> Result<Option<Answer>, Failure> {
+    let mut descriptors = descriptors.into_iter();
+    let (first, second) = (descriptors.next(), descriptors.next());
+    drop(descriptors);
+    let keep_model = |model: Arc<dyn Model>| {
+        let signature = model.signature().clone();
+        client.keep(id, Object::Model(model)).map(|()| Answer::Model(signature))
+    };
+    Ok(Some(match question {
+        Question::Report => Answer::Report(client.server.report()),
+        Question::Devices => Answer::Devices(client.server.devices()),
+        Question::Open(name) => keep_model(client.server.served_model(&name)?)?,
+        Question::Prepare(preparation) => {
+            keep_model(prepare::prepare(client, id, &preparation, first)?)?
+        }
+        Question::SupportedOperations { device, format } => Answer::Support(
+            prepare::supported_operations(client, id, device.as_deref(), format, first)?,
+        ),
+        Question::OpenBurst(setup) => {
+            burst::serve(client, id, setup, [attached(first)?, attached(second)?])?;
+            return Ok(None);
+        }
+        Question::Allocate { shape, roles } => {
+            let buffer = DriverBuffer::allocate(client, shape, &roles)?;
+            let spec = buffer.spec.clone();
+            client.keep(id, Object::Buffer(Arc::new(buffer)))?;
+            Answer::Buffer(spec)
+        }
+        Question::CopyIn { buffer, extent, shape } => Answer::Copied(
+            client.buffer(buffer)?.copy_in(client, client.map(first, extent), &shape)?,
+        ),
+        Question::CopyOut { buffer, extent } => {
+            Answer::Copied(client.buffer(buffer)?.copy_out(client.map(first, extent))?)
+        }
+    }))
+}

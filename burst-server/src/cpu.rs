@@ -1,0 +1,102 @@
+//! Our own CPU executor as a backend.
+
+use std::sync::Arc;
+
+use burst_executor::reference::Interpreter;
+use burst_model::{DataType, Graph, RunError, Signature};
+use burst_protocol::control::{self, Format};
+use burst_protocol::{
+    Capabilities, DeviceInfo, DeviceType, Failure, Performance, Preference, Support,
+};
+
+use crate::{Backend, Invocation, Model, Runner, Source};
+
+/// NNAPI's feature level 7 (Android 13) added the last of its operations.
+const FEATURE_LEVEL: u32 = 7;
+
+/// Runs TFLite files, ONNX files, NNAPI operand lists and graphs on the CPU.
+#[derive(Clone, Debug, Default)]
+pub struct CpuBackend {}
+
+impl Backend for CpuBackend {
+    fn describe(&self) -> DeviceInfo {
+        use DataType::{Bool, F16, F32, I8, I16, I32, I64, U8, U16};
+        let types = [F16, F32, I8, I16, I32, I64, U8, U16, Bool]
+            .map(|dtype| (dtype, Performance::default()));
+        DeviceInfo {
+            name: "cpu".into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            feature_level: FEATURE_LEVEL,
+            device_type: DeviceType::Cpu,
+            capabilities: Capabilities { types: types.into(), ..Capabilities::default() },
+            ..DeviceInfo::default()
+        }
+    }
+
+    fn prepare(&self, source: Source<'_>, _: Preference) -> Result<Arc<dyn Model>, Failure> {
+        let graph = self.import(source)?;
+        Ok(Arc::new(Prepared(graph.signature(), graph)))
+    }
+
+    fn supported_operations(&self, source: Source<'_>) -> Result<Vec<Support>, Failure> {
+        let answers = match source.format {
+            Format::File => burst_importers::support(source.bytes, source.external),
+            Format::Operands => return Err(Failure::invalid("operand lists are unsupported")),
+            Format::Graph => {
+                let nodes = self.import(source)?.main.nodes.into_iter();
+                return Ok(nodes
+                    .map(|node| Support { operation: node.source.name.to_string(), refusal: None })
+                    .collect());
+            }
+        };
+        let answers = answers.map_err(Failure::invalid)?.into_iter();
+        Ok(answers
+            .map(|answer| Support { operation: answer.name, refusal: answer.refusal })
+            .collect())
+    }
+
+    fn imports_graphs(&self) -> bool {
+        true
+    }
+
+    fn import(&self, source: Source<'_>) -> Result<Graph, Failure> {
+        let _span = tracing::debug_span!("import").entered();
+        let undecodable =
+            |error| Failure::invalid(format!("invalid model: it cannot be decoded: {error}"));
+        match source.format {
+            Format::File => {
+                burst_importers::import(source.bytes, source.external).map_err(Failure::invalid)
+            }
+            Format::Operands => Err(Failure::invalid("operand lists are unsupported")),
+            Format::Graph => {
+                let graph: Graph = control::decode(source.bytes).map_err(undecodable)?;
+                graph
+                    .validate()
+                    .map_err(|error| Failure::invalid(format!("invalid model: {error}")))?;
+                Ok(graph)
+            }
+        }
+    }
+}
+
+struct Prepared(Signature, Graph);
+
+impl Model for Prepared {
+    fn signature(&self) -> &Signature {
+        &self.0
+    }
+
+    fn runner(&self) -> Result<Box<dyn Runner>, Failure> {
+        Ok(Box::new(Interpreter::new(self.1.clone()).map_err(Failure::invalid)?))
+    }
+}
+
+impl Runner for Interpreter {
+    fn run(&mut self, call: &Invocation<'_>) -> Result<(), RunError> {
+        Self::run(self, call)
+    }
+
+    fn reset(&mut self) {
+        Self::reset(self);
+    }
+}

@@ -1,0 +1,66 @@
+//! Who is at the other end of a socket, and whether they may connect.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+
+use burst_protocol::{Failure, Status};
+
+use crate::Config;
+
+/// Returns the peer's user id if it is admitted.
+pub(crate) fn admit(socket: &UnixStream, config: &Config) -> Result<u32, Failure> {
+    let refuse = |why: String| Failure::new(Status::DeviceUnavailable, why);
+    // Not through rustix, whose type cannot hold the zero pid of a peer in another pid namespace.
+    let mut credentials = [0; 3];
+    option_words(socket, libc::SO_PEERCRED, &mut credentials)
+        .map_err(|error| refuse(format!("the peer's credentials cannot be read: {error}")))?;
+    let [_pid, user, group] = credentials;
+
+    if user == overflow_id("uid") {
+        return Err(refuse(format!(
+            "user {user} stands for every unmapped user, and is never admitted"
+        )));
+    }
+    if user == own_user()
+        || config.allowed_users.contains(&user)
+        || in_allowed_group(socket, group, config)
+    {
+        return Ok(user);
+    }
+    Err(refuse(format!(
+        "user {user} is not admitted; the server needs --allow-user or --allow-group"
+    )))
+}
+
+pub(crate) fn own_user() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+fn in_allowed_group(socket: &UnixStream, primary: u32, config: &Config) -> bool {
+    const NGROUPS_MAX: usize = 65_536;
+    let mut groups = vec![0; NGROUPS_MAX];
+    let count = option_words(socket, libc::SO_PEERGROUPS, &mut groups).unwrap_or(0);
+    let overflow = overflow_id("gid");
+    let mut groups = groups.iter().take(count).chain([&primary]);
+    groups.any(|group| *group != overflow && config.allowed_groups.contains(group))
+}
+
+fn overflow_id(kind: &str) -> u32 {
+    let setting = std::fs::read_to_string(format!("/proc/sys/kernel/overflow{kind}"));
+    setting.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(65_534)
+}
+
+/// Reads a socket option made of 32-bit words, and says how many there were.
+fn option_words(socket: &UnixStream, option: libc::c_int, words: &mut [u32]) -> io::Result<usize> {
+    let mut len = size_of_val(words) as libc::socklen_t;
+    let target = words.as_mut_ptr().cast();
+    // SAFETY: the kernel writes at most `len` bytes to `words`, and any bytes are valid there.
+    match unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, option, target, &mut len)
+    } {
+        0 => Ok(len as usize / size_of::<u32>()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
