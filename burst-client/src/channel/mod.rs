@@ -1,0 +1,359 @@
+//! A burst's two rings: calls go out numbered, and replies come back in the same order.
+
+mod port;
+mod ticket;
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use burst_fmq::wait::{Budget, Waiter};
+use burst_fmq::{Consumer, Deadline, Producer, WaitPolicy};
+use burst_protocol::control::{Answer, BurstSetup, ClientMessage, Note, Question};
+use burst_protocol::request::{self, Command, ExecutionId};
+use burst_protocol::result::Fit;
+use burst_protocol::{Datum, Preference, Sequence};
+use parking_lot::Mutex;
+pub(crate) use port::Port;
+use rustix::net::RecvFlags;
+use ticket::{Delivery, Sent};
+pub(crate) use ticket::{FixedDims, Ticket, output_shape};
+
+use crate::connection::{Link, Remote, unexpected};
+use crate::memory::{Exclusive, MemoryCache};
+use crate::model::Prepared;
+use crate::{BurstOptions, DEFAULT_TIMEOUT, Error, Result};
+
+pub(crate) struct Channel {
+    /// Counts the channels that its burst has had before.
+    pub epoch: u64,
+    pub doorbell: Arc<OwnedFd>,
+    requests: Producer<Datum>,
+    results: Consumer<Datum>,
+    port: Arc<Port>,
+    sent: u64,
+    /// Where to leave the reply to each unanswered call, oldest first.
+    unanswered: VecDeque<Arc<Mutex<Delivery>>>,
+    outgoing: Vec<Datum>,
+    /// Not empty between calls only while a reply waits for its parcels.
+    incoming: Vec<Datum>,
+    /// Final: the server has gone, or has stopped making sense.
+    broken: bool,
+    pub remote: Remote,
+}
+
+/// A reusable request in the server, which is forgotten on drop.
+pub(crate) struct Definition {
+    pub id: ExecutionId,
+    link: Arc<Link>,
+    burst: u64,
+}
+
+impl Drop for Definition {
+    fn drop(&mut self) {
+        let _ = self.link.send(&ClientMessage::Note(self.burst, Note::Forget(self.id)), &[]);
+    }
+}
+
+impl Channel {
+    pub fn open(
+        model: &Prepared,
+        options: &BurstOptions,
+        keeps_state: bool,
+        cache: &Arc<MemoryCache>,
+        epoch: u64,
+    ) -> Result<Self> {
+        let prepared = model.remote()?;
+        let (requests, request_ring) = Producer::create(options.request_capacity)?;
+        let (mut results, result_ring) = Consumer::create(options.result_capacity)?;
+        let (preference, priority) = (model.options.preference, model.options.priority);
+        let policy =
+            if preference == Preference::LowPower { WaitPolicy::Sleep } else { options.wait };
+        *results.waiter() = Waiter::new(policy, Budget::of_process());
+
+        let remote = prepared.connection.reserve();
+        let link = &remote.connection.link;
+        let port =
+            Arc::new(Port::new(Arc::clone(cache), [requests.interrupter(), results.interrupter()]));
+        link.attach(remote.id, Arc::clone(&port));
+        let (request_capacity, result_capacity) = (request_ring.capacity, result_ring.capacity);
+        let setup = BurstSetup {
+            model: prepared.id,
+            request_capacity,
+            result_capacity,
+            keeps_state,
+            preference,
+            priority,
+        };
+        let rings = [request_ring.memory.as_fd(), result_ring.memory.as_fd()];
+        let doorbell = match link.ask(
+            remote.id,
+            Question::OpenBurst(setup),
+            &rings,
+            None,
+            Deadline::after(DEFAULT_TIMEOUT),
+        )? {
+            (Answer::Burst, doorbell) => doorbell.ok_or(rustix::io::Errno::MFILE)?,
+            (other, _) => return Err(unexpected(other)),
+        };
+        cache.report_frees_to(link, remote.id);
+
+        // Filled once, so that their pages exist before the first call.
+        let mut incoming = vec![Datum::detour(1); options.result_capacity];
+        let nowhere = Arc::new(Mutex::default());
+        let mut unanswered = VecDeque::from(vec![nowhere; options.request_capacity]);
+        incoming.clear();
+        unanswered.clear();
+        let (doorbell, outgoing) = (Arc::new(doorbell), Vec::new());
+        Ok(Self {
+            epoch,
+            doorbell,
+            requests,
+            results,
+            port,
+            sent: 0,
+            unanswered,
+            outgoing,
+            incoming,
+            broken: false,
+            remote,
+        })
+    }
+
+    #[inline]
+    fn link(&self) -> &Arc<Link> {
+        &self.remote.connection.link
+    }
+
+    #[inline]
+    pub fn is_dead(&self) -> bool {
+        self.broken || self.link().is_dead()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.unanswered.is_empty()
+    }
+
+    /// Sends one call of a reusable request.
+    #[inline]
+    pub fn send_run(
+        &mut self,
+        execution: ExecutionId,
+        deadline: Deadline,
+        ticket: &mut Ticket,
+    ) -> Result<()> {
+        let sequence = self.admit()?;
+        let rung = self.requests.write(&[request::run(
+            sequence,
+            execution,
+            self.link().on_server(deadline),
+        )])?;
+        self.record(rung.sleeper, deadline, ticket);
+        Ok(())
+    }
+
+    /// Sends any command, made from the deadline on the server's clock.
+    pub fn send(
+        &mut self,
+        command: impl FnOnce(u64) -> Command,
+        request: &request::Request,
+        deadline: Deadline,
+        ticket: &mut Ticket,
+    ) -> Result<()> {
+        let sequence = self.admit()?;
+        let command = command(self.link().on_server(deadline));
+        request::encode(sequence, command, request, &mut self.outgoing).map_err(Error::invalid)?;
+        if self.outgoing.len() > self.requests.capacity() {
+            // The marker must be sure of its place before the packet goes.
+            self.requests.reserve(1)?;
+            let note = Note::Packet(Datum::to_bytes(&self.outgoing).into());
+            self.link().send(&ClientMessage::Note(self.remote.id, note), &[])?;
+            self.outgoing = vec![Datum::detour(sequence)];
+        }
+        let rung = self.requests.write(&self.outgoing)?;
+        self.record(rung.sleeper, deadline, ticket);
+        Ok(())
+    }
+
+    /// Has the server check and keep a request, and waits for that.
+    pub fn define(
+        &mut self,
+        id: ExecutionId,
+        request: &request::Request,
+        deadline: Deadline,
+        ticket: &mut Ticket,
+    ) -> Result<Definition> {
+        let definition = Definition { id, link: Arc::clone(self.link()), burst: self.remote.id };
+        self.send(
+            |deadline| Command::Define { execution: id, deadline },
+            request,
+            deadline,
+            ticket,
+        )?;
+        self.claim(ticket, true)?;
+        ticket.outcome().map(|()| definition)
+    }
+
+    /// The number of the next call, if there is room for one.
+    #[inline]
+    fn admit(&mut self) -> Result<Sequence> {
+        if self.broken {
+            return Err(Error::ServerDied);
+        }
+        if self.unanswered.len() >= self.requests.capacity() && !self.park_next(None)? {
+            return Err(Error::QueueFull);
+        }
+        Ok((self.sent + 1) as Sequence)
+    }
+
+    #[inline]
+    fn record(&mut self, woke_server: bool, deadline: Deadline, ticket: &mut Ticket) {
+        self.sent += 1;
+        self.unanswered.push_back(Arc::clone(&ticket.parking));
+        self.results.waiter().expect_slow_peer(woke_server);
+        ticket.sent = Some(Sent { epoch: self.epoch, number: self.sent, deadline });
+    }
+
+    #[inline]
+    fn answered(&self) -> u64 {
+        self.sent - self.unanswered.len() as u64
+    }
+
+    /// Moves a call's reply into its ticket, and says whether it has come. An error ends the call.
+    #[inline]
+    pub fn claim(&mut self, ticket: &mut Ticket, block: bool) -> Result<bool> {
+        let sent = ticket.sent.take().ok_or(Error::NoResult)?;
+        ticket.may_be_running = false;
+        if sent.epoch != self.epoch {
+            return Err(Error::ServerDied);
+        }
+        if self.collect(sent, ticket, block.then_some(sent.deadline))? {
+            return Ok(true);
+        }
+        if !block && !sent.deadline.has_passed() {
+            ticket.sent = Some(sent);
+            return Ok(false);
+        }
+        // Looking after the clock settles it: a call still behind another will be skipped as expired.
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        if self.collect(sent, ticket, None)? {
+            return Ok(true);
+        }
+        ticket.may_be_running = self.answered() + 1 == sent.number || !self.incoming.is_empty();
+        Err(Error::DeadlineMissed { persistent: false })
+    }
+
+    #[inline]
+    fn collect(&mut self, sent: Sent, ticket: &mut Ticket, wait: Option<Deadline>) -> Result<bool> {
+        if self.answered() >= sent.number {
+            std::mem::swap(&mut ticket.delivery, &mut ticket.parking.lock());
+            return Ok(true);
+        }
+        while self.answered() + 1 < sent.number {
+            if !self.park_next(wait)? {
+                return Ok(false);
+            }
+        }
+        self.receive(&mut ticket.delivery, wait)
+    }
+
+    /// Leaves the oldest reply for its caller.
+    fn park_next(&mut self, wait: Option<Deadline>) -> Result<bool> {
+        let Some(parking) = self.unanswered.front().cloned() else { return Ok(false) };
+        self.receive(&mut parking.lock(), wait)
+    }
+
+    #[inline]
+    fn receive(&mut self, delivery: &mut Delivery, wait: Option<Deadline>) -> Result<bool> {
+        if self.broken {
+            return Err(Error::ServerDied);
+        }
+        let received = self.try_receive(delivery, wait);
+        self.broken = received.is_err();
+        received
+    }
+
+    #[inline]
+    fn try_receive(&mut self, delivery: &mut Delivery, wait: Option<Deadline>) -> Result<bool> {
+        if self.incoming.is_empty() {
+            let waited = wait.map_or(Ok(()), |deadline| self.results.wait(1, deadline, || ()));
+            match waited.and_then(|()| {
+                self.results.read_through(&mut self.incoming, |datum| datum.more == 0)
+            }) {
+                Err(burst_fmq::Error::Empty | burst_fmq::Error::TimedOut) => return Ok(false),
+                outcome => outcome?,
+            }
+        }
+        if matches!(self.incoming[..], [marker] if marker.is_detour())
+            && !self.follow_detour(wait)?
+        {
+            return Ok(false);
+        }
+        let (sequence, expected) =
+            (delivery.reply.decode(&self.incoming).map_err(Error::protocol)?, self.answered() + 1);
+        if sequence != expected as Sequence {
+            return Err(Error::protocol(format!(
+                "it answered call {sequence} before call {expected}"
+            )));
+        }
+        delivery.spills.clear();
+        let spills = delivery.reply.shapes.iter().filter(|shape| shape.fit == Fit::Spilled).count();
+        if spills > 0 && !self.take_spills(spills, sequence, delivery, wait)? {
+            return Ok(false);
+        }
+        self.incoming.clear();
+        self.unanswered.pop_front();
+        Ok(true)
+    }
+
+    #[cold]
+    fn follow_detour(&mut self, wait: Option<Deadline>) -> Result<bool> {
+        let Some(bytes) = self.port.take_packet(wait)? else { return Ok(false) };
+        self.incoming.clear();
+        self.incoming.extend(Datum::from_bytes(&bytes));
+        Ok(true)
+    }
+
+    #[cold]
+    fn take_spills(
+        &mut self,
+        count: usize,
+        expected: Sequence,
+        delivery: &mut Delivery,
+        wait: Option<Deadline>,
+    ) -> Result<bool> {
+        let Some(spills) = self.port.take_spills(count, wait)? else { return Ok(false) };
+        for spill in spills {
+            if spill.sequence != expected {
+                return Err(Error::protocol("it sent an output of another call"));
+            }
+            let descriptor = spill.memory.ok_or(rustix::io::Errno::MFILE.into());
+            delivery.spills.push((
+                spill.output,
+                descriptor.and_then(|memory| Exclusive::adopt(memory, spill.len)),
+            ));
+        }
+        Ok(true)
+    }
+
+    /// Asks for the doorbell on the next reply. False if there is one to collect already.
+    pub fn arm(&mut self) -> bool {
+        self.incoming.is_empty() && !self.broken && self.results.arm()
+    }
+
+    /// As [`Self::arm`], but makes progress when it fails, even on a reply that nobody waits for.
+    pub fn arm_or_park(&mut self) -> Result<bool> {
+        if self.arm() {
+            return Ok(true);
+        }
+        if self.unanswered.is_empty() {
+            return Err(Error::ServerDied);
+        }
+        self.park_next(None).map(|_| false)
+    }
+}
+
+/// Makes the doorbell unreadable until it is rung again, unless the server has gone.
+pub(crate) fn silence(doorbell: &OwnedFd) {
+    let _ = rustix::net::recv(doorbell, &mut [0u8; 256], RecvFlags::DONTWAIT);
+}

@@ -1,0 +1,236 @@
+//! A connection to a server, and one of its backends.
+
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use burst_fmq::Deadline;
+use burst_fmq::fork::Origin;
+use burst_protocol::control::{Answer, Question};
+use burst_protocol::{CacheToken, DeviceInfo, ServerReport, Support};
+use parking_lot::Mutex;
+
+use crate::connection::{Connection, Remote, unexpected};
+use crate::endpoint::Endpoint;
+use crate::model::Recipe;
+use crate::{DEFAULT_TIMEOUT, Error, ModelSource, PrepareOptions, PreparedModel, Result};
+
+/// How to reach a server.
+#[derive(Clone, Copy, Debug)]
+pub struct ConnectOptions {
+    /// How long to wait for a server that is not there yet, or that does not say how it is.
+    pub timeout: Duration,
+    /// Whether a blocking call that finds the server gone first connects again, or restarts a
+    /// private server, and rebuilds its model, burst and slots.
+    ///
+    /// A call that was cut off still fails, and is never repeated. A model with state fails until
+    /// [`Burst::reset`](crate::Burst::reset). Driver buffers are lost.
+    pub reconnect: bool,
+}
+
+impl Default for ConnectOptions {
+    fn default() -> Self {
+        Self { timeout: Duration::from_secs(5), reconnect: false }
+    }
+}
+
+impl ConnectOptions {
+    /// Connects to the server that listens on `path`.
+    pub fn connect(self, path: impl AsRef<Path>) -> Result<Device> {
+        self.open(Endpoint::Socket(path.as_ref().into()))
+    }
+
+    /// Starts `burst` as a private server: the program named by the variable `BURST_SERVER`, or
+    /// else the one beside this program, or else the one on `PATH`.
+    pub fn spawn(self) -> Result<Device> {
+        self.spawn_command(Endpoint::default_server())
+    }
+
+    /// Starts a private server of your choice. It finds the socket on its standard input.
+    pub fn spawn_command(self, command: Command) -> Result<Device> {
+        self.open(Endpoint::Private(command))
+    }
+
+    fn open(self, mut endpoint: Endpoint) -> Result<Device> {
+        let connection = Connection::open(&mut endpoint, self.timeout)?;
+        let server = Server {
+            options: self,
+            origin: Origin::here(),
+            current: Mutex::new((endpoint, connection)),
+        };
+        Ok(Device { server: Arc::new(server), backend: None })
+    }
+}
+
+struct Server {
+    options: ConnectOptions,
+    origin: Origin,
+    current: Mutex<(Endpoint, Arc<Connection>)>,
+}
+
+/// A backend in a server. The connection lasts while any clone, model or burst of it does, and a
+/// private server ends with the connection.
+#[derive(Clone)]
+pub struct Device {
+    server: Arc<Server>,
+    pub(crate) backend: Option<String>,
+}
+
+impl Device {
+    /// Connects to the server that listens on `path`, with default [`ConnectOptions`].
+    pub fn connect(path: impl AsRef<Path>) -> Result<Self> {
+        ConnectOptions::default().connect(path)
+    }
+
+    /// Starts a private server, as [`ConnectOptions::spawn`] does.
+    pub fn spawn() -> Result<Self> {
+        ConnectOptions::default().spawn()
+    }
+
+    /// All the devices of this server. The first is the one that a new connection uses.
+    pub fn list(&self) -> Result<Vec<DeviceInfo>> {
+        match self.ask(Question::Devices)? {
+            Answer::Devices(devices) => Ok(devices),
+            other => Err(unexpected(other)),
+        }
+    }
+
+    /// Another device of the same server, on the same connection.
+    pub fn select(&self, name: &str) -> Result<Self> {
+        let device = Self { backend: Some(name.into()), ..self.clone() };
+        device.info().map(|_| device)
+    }
+
+    /// This device's name, type, state and capabilities.
+    pub fn info(&self) -> Result<DeviceInfo> {
+        let mut devices = self.list()?.into_iter();
+        devices
+            .find(|device| self.backend.as_ref().is_none_or(|name| *name == device.name))
+            .ok_or_else(|| {
+                Error::invalid(format!(
+                    "the server has no device {:?}",
+                    self.backend.as_deref().unwrap_or("at all")
+                ))
+            })
+    }
+
+    /// The server's models, clients and counters, and whether it is ready.
+    pub fn report(&self) -> Result<ServerReport> {
+        match self.ask(Question::Report)? {
+            Answer::Report(report) => Ok(report),
+            other => Err(unexpected(other)),
+        }
+    }
+
+    /// The process id of a private server.
+    pub fn server_process(&self) -> Option<u32> {
+        self.connection().ok()?.server.as_ref().map(|server| server.id())
+    }
+
+    /// Whether this device can run each operation of a model's main graph, and if not, why.
+    pub fn supported_operations(&self, source: &ModelSource) -> Result<Vec<Support>> {
+        let Remote { connection, id } = &self.connection()?.reserve();
+        let question =
+            Question::SupportedOperations { device: self.backend.clone(), format: source.format };
+        let deadline = Deadline::after(DEFAULT_TIMEOUT);
+        let asked =
+            connection.link.ask(*id, question, &[source.descriptor()], source.folder(), deadline);
+        match asked.map_err(|error| source.blame(error))?.0 {
+            Answer::Support(answers) => Ok(answers),
+            other => Err(unexpected(other)),
+        }
+    }
+
+    /// Opens a model that the server serves by name.
+    pub fn open(&self, name: &str) -> Result<PreparedModel> {
+        self.open_with(name, &PrepareOptions::default())
+    }
+
+    /// As [`Self::open`], with a preference, a priority or a deadline.
+    pub fn open_with(&self, name: &str, options: &PrepareOptions) -> Result<PreparedModel> {
+        PreparedModel::new(self.clone(), Recipe::Served(name.into()), *options)
+    }
+
+    /// Prepares a TFLite or ONNX file with default options.
+    pub fn prepare_file(&self, path: impl AsRef<Path>) -> Result<PreparedModel> {
+        self.prepare(&ModelSource::file(path)?, &PrepareOptions::default())
+    }
+
+    /// Has the server copy, validate and prepare a model.
+    pub fn prepare(&self, source: &ModelSource, options: &PrepareOptions) -> Result<PreparedModel> {
+        PreparedModel::new(self.clone(), Recipe::Source(source.clone()), *options)
+    }
+
+    /// Prepares what an earlier preparation with this token left in the server's compilation cache.
+    pub fn prepare_from_cache(
+        &self,
+        token: CacheToken,
+        options: &PrepareOptions,
+    ) -> Result<PreparedModel> {
+        PreparedModel::new(
+            self.clone(),
+            Recipe::Cached,
+            PrepareOptions { token: Some(token), ..*options },
+        )
+    }
+
+    /// As [`Self::prepare`], without waiting.
+    pub fn prepare_in_background(
+        &self,
+        source: &ModelSource,
+        options: &PrepareOptions,
+    ) -> Result<Preparing> {
+        let (device, source, options) = (self.clone(), source.clone(), *options);
+        let thread = thread::Builder::new().name("burst-prepare".into());
+        Ok(Preparing(thread.spawn(move || device.prepare(&source, &options))?))
+    }
+
+    fn ask(&self, question: Question) -> Result<Answer> {
+        let patience = self.server.options.timeout.max(Duration::from_secs(2));
+        self.connection()?.ask(question, &[], Deadline::after(patience))
+    }
+
+    #[inline]
+    pub(crate) fn reconnects(&self) -> bool {
+        self.server.options.reconnect
+    }
+
+    #[inline]
+    pub(crate) fn check_origin(&self) -> Result<()> {
+        if self.server.origin.is_inherited() { Err(Error::Forked) } else { Ok(()) }
+    }
+
+    /// The connection: a new one, if the last has died and that is allowed.
+    pub(crate) fn connection(&self) -> Result<Arc<Connection>> {
+        self.check_origin()?;
+        let (endpoint, connection) = &mut *self.server.current.lock();
+        if connection.link.is_dead() && self.reconnects() {
+            *connection = Connection::open(endpoint, self.server.options.timeout)?;
+        }
+        Ok(Arc::clone(connection))
+    }
+}
+
+impl std::fmt::Debug for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Device").field("backend", &self.backend).finish_non_exhaustive()
+    }
+}
+
+/// A preparation that is going on in the background.
+#[derive(Debug)]
+pub struct Preparing(JoinHandle<Result<PreparedModel>>);
+
+impl Preparing {
+    /// Whether [`Self::wait`] would return at once.
+    pub fn is_finished(&self) -> bool {
+        self.0.is_finished()
+    }
+
+    /// Waits for the outcome.
+    pub fn wait(self) -> Result<PreparedModel> {
+        self.0.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
