@@ -235,6 +235,12 @@ impl GraphBuilder {
         Ok(self.graph)
     }
 
+    /// Forgets all but the first values and nodes.
+    pub(crate) fn truncate(&mut self, values: usize, nodes: usize) {
+        self.graph.main.values.truncate(values);
+        self.graph.main.nodes.truncate(nodes);
+    }
+
     fn add(&mut self, value: Value) -> ValueId {
         self.graph.main.values.push(value);
         ValueId(self.graph.main.values.len() - 1)

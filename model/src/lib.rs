@@ -1,5 +1,6 @@
 //! Tensor types, views of tensors in shared memory, and the model graph.
 
+pub mod builder;
 mod call;
 mod dtype;
 mod error;
@@ -16,6 +17,7 @@ mod signature;
 mod tensor;
 mod validate;
 
+pub use builder::ModelBuilder;
 pub use burst_view::{View, ViewMut};
 pub use call::{Call, DEFAULT_LOOP_TIMEOUT, Input, LocalCall, MAX_LOOP_TIMEOUT, RunError};
 pub use dtype::{DataType, Element};
