@@ -8,6 +8,7 @@ use burst_protocol::control::{self, Format};
 use burst_protocol::{
     Capabilities, DeviceInfo, DeviceType, Failure, Performance, Preference, Support,
 };
+use serde::de::DeserializeOwned;
 
 use crate::{Backend, Invocation, Model, Runner, Source};
 
@@ -41,7 +42,7 @@ impl Backend for CpuBackend {
     fn supported_operations(&self, source: Source<'_>) -> Result<Vec<Support>, Failure> {
         let answers = match source.format {
             Format::File => burst_importers::support(source.bytes, source.external),
-            Format::Operands => return Err(Failure::invalid("operand lists are unsupported")),
+            Format::Operands => burst_importers::nnapi::support(&decode(source.bytes)?),
             Format::Graph => {
                 let nodes = self.import(source)?.main.nodes.into_iter();
                 return Ok(nodes
@@ -61,15 +62,15 @@ impl Backend for CpuBackend {
 
     fn import(&self, source: Source<'_>) -> Result<Graph, Failure> {
         let _span = tracing::debug_span!("import").entered();
-        let undecodable =
-            |error| Failure::invalid(format!("invalid model: it cannot be decoded: {error}"));
         match source.format {
             Format::File => {
                 burst_importers::import(source.bytes, source.external).map_err(Failure::invalid)
             }
-            Format::Operands => Err(Failure::invalid("operand lists are unsupported")),
+            Format::Operands => {
+                burst_importers::nnapi::import(&decode(source.bytes)?).map_err(Failure::invalid)
+            }
             Format::Graph => {
-                let graph: Graph = control::decode(source.bytes).map_err(undecodable)?;
+                let graph: Graph = decode(source.bytes)?;
                 graph
                     .validate()
                     .map_err(|error| Failure::invalid(format!("invalid model: {error}")))?;
@@ -77,6 +78,11 @@ impl Backend for CpuBackend {
             }
         }
     }
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
+    control::decode(bytes)
+        .map_err(|error| Failure::invalid(format!("invalid model: it cannot be decoded: {error}")))
 }
 
 struct Prepared(Signature, Graph);
