@@ -1,13 +1,15 @@
 //! What runs the cases.
 
 mod reference;
+mod server;
 
 use std::path::Path;
 use std::time::Duration;
 
-use burst_model::{Tensor, nnapi};
+use burst_model::{Graph, Tensor, nnapi};
 
 pub use reference::Reference;
+pub use server::Server;
 
 use crate::Problem;
 
@@ -15,6 +17,7 @@ use crate::Problem;
 #[allow(missing_docs)]
 pub enum Source<'a> {
     Nnapi(nnapi::Model),
+    Graph(Graph),
     File(&'a Path),
 }
 

@@ -17,6 +17,7 @@ impl Engine for Reference {
     fn prepare(&self, source: Source<'_>) -> Result<Box<dyn Prepared>, Problem> {
         let graph = match source {
             Source::Nnapi(model) => burst_importers::nnapi::import(&model),
+            Source::Graph(graph) => Ok(graph),
             Source::File(path) => burst_importers::import(&fs::read(path)?, &mut |name| {
                 fs::read(path.with_file_name(name))
             }),
@@ -27,7 +28,7 @@ impl Engine for Reference {
             }
             _ => Problem::Rejected(error.to_string()),
         })?;
-        Ok(Box::new(Interpreter::new(graph).map_err(|error| Problem::Wrong(error.to_string()))?))
+        Ok(Box::new(Interpreter::new(graph).map_err(|error| Problem::Rejected(error.to_string()))?))
     }
 }
 
