@@ -1,0 +1,135 @@
+//! The options of `burst serve`.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use burst_fmq::wait::DEFAULT_POLL_SHARE;
+use burst_server::{Limits, WaitPolicy};
+use bytesize::ByteSize;
+use nix::unistd::{Group, User};
+use tracing::level_filters::LevelFilter;
+
+use crate::values::{Cpus, Percent, Seconds};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// TFLite or ONNX files to serve by name; NAME defaults to the file's stem
+    #[arg(value_name = "[NAME=]MODEL")]
+    pub models: Vec<OsString>,
+    /// Where to listen
+    #[arg(long, value_name = "PATH", required_unless_present = "private")]
+    pub socket: Option<PathBuf>,
+    /// Serve the socket on standard input, and exit when it closes
+    #[arg(long)]
+    pub private: bool,
+    /// Keep imported models here, for clients that prepare with a cache token
+    #[arg(long, value_name = "DIR")]
+    pub cache_dir: Option<PathBuf>,
+    /// Admit this user, by name or id, besides the server's own (repeatable)
+    #[arg(long, value_name = "USER", value_parser = user_id, value_delimiter = ',')]
+    pub allow_user: Vec<u32>,
+    /// Admit the members of this group, by name or id (repeatable)
+    #[arg(long, value_name = "GROUP", value_parser = group_id, value_delimiter = ',')]
+    pub allow_group: Vec<u32>,
+    /// off, error, warn, info, debug or trace [default: info; error with --private]
+    #[arg(long, value_name = "LEVEL")]
+    pub log: Option<LevelFilter>,
+    #[command(flatten)]
+    pub scheduling: Scheduling,
+    #[command(flatten)]
+    pub limits: LimitArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Scheduling")]
+pub struct Scheduling {
+    /// How to wait for requests: adaptive, sleep, poll, window or window:MICROSECONDS
+    #[arg(long, value_name = "POLICY", default_value = "adaptive")]
+    pub wait: WaitPolicy,
+    /// The share of one core that adaptive polling may take beyond what it saves
+    #[arg(long, value_name = "PERCENT", default_value_t = Percent(DEFAULT_POLL_SHARE))]
+    pub poll_budget: Percent,
+    /// Run only on these CPUs, such as 0,2-3
+    #[arg(long, value_name = "LIST")]
+    pub cpus: Option<Cpus>,
+    /// Run under SCHED_FIFO at this priority, from 1 to 99
+    #[arg(long, value_name = "PRIORITY", value_parser = clap::value_parser!(u8).range(1..=99))]
+    pub realtime: Option<u8>,
+    /// Never let the server's pages be swapped out or dropped
+    #[arg(long)]
+    pub lock_memory: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Limits")]
+pub struct LimitArgs {
+    /// Open connections
+    #[arg(long, value_name = "N", default_value_t = Limits::default().connections)]
+    max_connections: u64,
+    /// Bursts of one connection
+    #[arg(long, value_name = "N", default_value_t = Limits::default().bursts)]
+    max_bursts: u64,
+    /// Prepared models and driver buffers of one connection
+    #[arg(long, value_name = "N", default_value_t = Limits::default().objects)]
+    max_objects: u64,
+    /// Reusable requests of one connection
+    #[arg(long, value_name = "N", default_value_t = Limits::default().executions)]
+    max_executions: u64,
+    /// Mapped memories of one connection
+    #[arg(long, value_name = "N", default_value_t = Limits::default().slots)]
+    max_slots: u64,
+    /// Memories, rings and driver buffers of one connection
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(Limits::default().mapped_bytes))]
+    max_mapped_bytes: ByteSize,
+    /// One model that a client sends, with its external files
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(Limits::default().model_bytes))]
+    max_model_bytes: ByteSize,
+    /// One user's compilation cache
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(Limits::default().cache_bytes))]
+    max_cache_bytes: ByteSize,
+    /// A call that runs longer makes the server report that it is not ready
+    #[arg(long, value_name = "SECONDS", default_value_t = Seconds(Limits::default().call_time))]
+    max_call_time: Seconds,
+    /// How long calls in progress may take to finish after SIGTERM or SIGINT
+    #[arg(long, value_name = "SECONDS", default_value_t = Seconds(Limits::default().shutdown_time))]
+    max_shutdown_time: Seconds,
+}
+
+impl From<&LimitArgs> for Limits {
+    fn from(args: &LimitArgs) -> Self {
+        Self {
+            connections: args.max_connections,
+            bursts: args.max_bursts,
+            objects: args.max_objects,
+            executions: args.max_executions,
+            slots: args.max_slots,
+            mapped_bytes: args.max_mapped_bytes.0,
+            model_bytes: args.max_model_bytes.0,
+            cache_bytes: args.max_cache_bytes.0,
+            call_time: args.max_call_time.0,
+            shutdown_time: args.max_shutdown_time.0,
+        }
+    }
+}
+
+/// Splits `[NAME=]MODEL`. An `=` that follows a `/`, or is in an existing file's path, splits nothing.
+pub fn name_and_path(model: &OsStr) -> (String, &Path) {
+    let (whole, bytes) = (Path::new(model), model.as_bytes());
+    let (name, path) = match bytes.iter().position(|byte| b"=/".contains(byte)) {
+        Some(at @ 1..) if bytes[at] == b'=' && !whole.exists() => {
+            (OsStr::from_bytes(&bytes[..at]), OsStr::from_bytes(&bytes[at + 1..]).as_ref())
+        }
+        _ => (whole.file_stem().unwrap_or_default(), whole),
+    };
+    (name.to_string_lossy().into(), path)
+}
+
+fn user_id(text: &str) -> Result<u32> {
+    text.parse().or_else(|_| Ok(User::from_name(text)?.context("no such user")?.uid.into()))
+}
+
+fn group_id(text: &str) -> Result<u32> {
+    text.parse().or_else(|_| Ok(Group::from_name(text)?.context("no such group")?.gid.into()))
+}

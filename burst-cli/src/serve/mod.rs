@@ -1,0 +1,147 @@
+//! `burst serve`.
+
+mod args;
+mod process;
+mod sandbox;
+
+use std::collections::BTreeMap;
+use std::fs::DirBuilder;
+use std::os::fd::AsFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::{io, thread};
+
+use anyhow::{Context, Result, bail};
+pub use args::Args;
+use burst_fmq::wait::Budget;
+use burst_server::{Backend, Config, CpuBackend, Format, Listener, Preference, Server, Source};
+use nix::sys::signal::{SigSet, Signal};
+use rustix::process::Resource;
+use sandbox::Sandbox;
+use tracing::level_filters::LevelFilter;
+
+use crate::model_file::ModelFile;
+
+pub fn main(args: &Args) -> Result<()> {
+    start_logging(args);
+    let owner = args.private.then(socket_on_stdin).transpose()?;
+    let files = read_models(args)?;
+    if let Some(cpus) = &args.scheduling.cpus {
+        cpus.pin()?;
+    }
+    process::raise_limit(Resource::Nofile);
+    if let Some(dir) = &args.cache_dir {
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(dir);
+        made.with_context(|| format!("cannot make the cache directory {dir:?}"))?;
+    }
+
+    // The budget counts the CPUs that are left to us, so it is made after pinning.
+    let budget = Arc::new(Budget::new(args.scheduling.poll_budget.0));
+    let backend: Arc<dyn Backend> = Arc::new(CpuBackend::default());
+    let server = Server::new(Config {
+        backends: vec![Arc::clone(&backend)],
+        wait: args.scheduling.wait,
+        budget,
+        cache_dir: args.cache_dir.clone(),
+        allowed_users: args.allow_user.clone(),
+        allowed_groups: args.allow_group.clone(),
+        limits: (&args.limits).into(),
+    });
+
+    // While there is a socket file to remove, these signals must not end the process.
+    let stop_signals = Signal::SIGTERM | Signal::SIGINT;
+    if args.socket.is_some() {
+        stop_signals.thread_block()?;
+    }
+    let listener = args.socket.as_ref().map(|path| server.listen(path)).transpose()?;
+
+    let sandbox = Sandbox::new(args.socket.as_deref(), args.cache_dir.as_deref());
+    sandbox.enter_reading(&Vec::from_iter(files.values().map(ModelFile::folder)))?;
+    for (name, file) in files {
+        let model = file.parse(|bytes, external| {
+            backend.prepare(Source { format: Format::File, bytes, external }, Preference::default())
+        })?;
+        server.add_model(name, model);
+    }
+    if args.scheduling.lock_memory {
+        process::lock_memory()?;
+    }
+    if let Some(priority) = args.scheduling.realtime {
+        process::run_in_real_time(priority)?;
+    }
+    sandbox.enter()?;
+
+    match (listener.zip(args.socket.as_ref()), owner) {
+        (Some((listener, path)), owner) => {
+            let models = Vec::from_iter(server.report().models.into_iter().map(|model| model.name));
+            tracing::info!(socket = ?path, ?models, "listening");
+            listen(&server, listener, owner, stop_signals)
+        }
+        (None, owner) => Ok(owner.map_or(Ok(()), |owner| server.serve_connection(owner))?),
+    }
+}
+
+/// Serves until one of the signals comes or the owner hangs up.
+fn listen(
+    server: &Server,
+    listener: Listener,
+    owner: Option<UnixStream>,
+    stop_signals: SigSet,
+) -> Result<()> {
+    stop_after(server, "burst-signals", move |_| {
+        let signal = stop_signals.wait()?;
+        tracing::info!(%signal, "stopping");
+        Ok(())
+    })?;
+    if let Some(owner) = owner {
+        stop_after(server, "burst-owner", |server| server.serve_connection(owner))?;
+    }
+    Ok(listener.run()?)
+}
+
+/// Starts a thread that stops the server when `wait` returns.
+fn stop_after(
+    server: &Server,
+    thread_name: &str,
+    wait: impl FnOnce(&Server) -> io::Result<()> + Send + 'static,
+) -> Result<()> {
+    let server = server.clone();
+    let work = move || {
+        if let Err(error) = wait(&server) {
+            tracing::error!(%error, "stopping");
+        }
+        server.stop();
+    };
+    thread::Builder::new().name(thread_name.into()).spawn(work).context("cannot start a thread")?;
+    Ok(())
+}
+
+fn start_logging(args: &Args) {
+    // A private server shares its owner's standard error.
+    let default = if args.private { LevelFilter::ERROR } else { LevelFilter::INFO };
+    let _ = tracing_subscriber::fmt()
+        .with_max_level(args.log.unwrap_or(default))
+        .with_target(false)
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .try_init();
+}
+
+fn socket_on_stdin() -> Result<UnixStream> {
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    socket.local_addr().context("--private needs a Unix socket on standard input")?;
+    Ok(socket)
+}
+
+fn read_models(args: &Args) -> Result<BTreeMap<String, ModelFile>> {
+    let mut files = BTreeMap::new();
+    for (name, path) in args.models.iter().map(|model| args::name_and_path(model)) {
+        if let Some(ModelFile { path: other, .. }) =
+            files.insert(name.clone(), ModelFile::read(path)?)
+        {
+            bail!("{other:?} and {path:?} would both be named {name:?}; write NAME=MODEL");
+        }
+    }
+    Ok(files)
+}

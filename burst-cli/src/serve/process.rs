@@ -1,0 +1,38 @@
+//! What the server asks of the kernel for itself. Threads inherit all of it.
+
+use std::io;
+
+use anyhow::{Context, Result, anyhow};
+use rustix::mm::{MlockAllFlags, mlockall};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use thread_priority::{RealtimeThreadSchedulePolicy, ThreadPriority, ThreadSchedulePolicy};
+
+/// Raises a soft limit to the hard one. The server can work under either.
+pub fn raise_limit(resource: Resource) {
+    let maximum = getrlimit(resource).maximum;
+    if let Err(error) = setrlimit(resource, Rlimit { current: maximum, maximum }) {
+        tracing::warn!(?resource, %error, "cannot raise a limit");
+    }
+}
+
+pub fn run_in_real_time(priority: u8) -> Result<()> {
+    raise_limit(Resource::Rtprio);
+    thread_priority::set_thread_priority_and_policy(
+        thread_priority::thread_native_id(),
+        ThreadPriority::Crossplatform(priority.try_into().map_err(|cause| anyhow!("{cause}"))?),
+        ThreadSchedulePolicy::Realtime(RealtimeThreadSchedulePolicy::Fifo),
+    )
+    .map_err(|error| match error {
+        thread_priority::Error::OS(code) => anyhow!(io::Error::from_raw_os_error(code)),
+        other => anyhow!(other),
+    })
+    .with_context(|| format!("--realtime needs CAP_SYS_NICE or `ulimit -r {priority}`"))
+}
+
+pub fn lock_memory() -> Result<()> {
+    raise_limit(Resource::Memlock);
+    // Later mappings are locked page by page, or every thread's whole stack would be resident.
+    mlockall(MlockAllFlags::CURRENT)
+        .and_then(|()| mlockall(MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT))
+        .context("--lock-memory needs CAP_IPC_LOCK or `ulimit -l unlimited`")
+}
