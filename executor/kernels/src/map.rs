@@ -1,0 +1,301 @@
+//! Element-wise functions of one or two tensors.
+
+use std::ops::Range;
+
+use burst_view::{View, ViewMut};
+
+use crate::epilogue::ByteRange;
+use crate::math;
+use crate::memory::{Kernel, Memory, Operand};
+use crate::simd::{Isa, Simd, with_simd};
+
+/// A function of one float.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Curve {
+    Clamp(f32, f32),
+    Abs,
+    Negate,
+    Sqrt,
+    ReciprocalSqrt,
+    Reciprocal,
+    Exp,
+    Tanh,
+    Erf,
+    Sigmoid,
+    /// `x * sigmoid(x)`
+    Swish,
+    /// `clamp(a * x + b, 0, 1)`
+    HardSigmoid(f32, f32),
+    /// `x * clamp(a * x + b, 0, 1)`
+    HardSwish(f32, f32),
+    Leak(f32),
+    Elu(f32),
+    Gelu,
+    GeluTanh,
+    /// Reads an `i32`.
+    FromInteger,
+}
+
+/// A function of two floats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Arithmetic {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Min,
+    Max,
+    SquaredDifference,
+    Prelu,
+}
+
+/// What a [`Map`] computes. Each input byte has its zero point subtracted first.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub enum Function {
+    Curve(Curve),
+    /// The result is then kept between the bounds.
+    Arithmetic(Arithmetic, f32, f32),
+    /// `x / scale`, to bytes. NaN counts as zero.
+    Quantize {
+        scale: f32,
+        range: ByteRange,
+    },
+    /// `x * scale`, from bytes.
+    Dequantize {
+        scale: f32,
+        zero_point: u8,
+    },
+    /// `a * scales[0] + b * scales[1]` on bytes, with each product rounded to `f32`.
+    AddBytes {
+        scales: [f32; 2],
+        zero_points: [u8; 2],
+        range: ByteRange,
+    },
+    /// `a * b * scale` on bytes.
+    MultiplyBytes {
+        scale: f32,
+        zero_points: [u8; 2],
+        range: ByteRange,
+    },
+    /// Any function of a byte.
+    Table(Box<[u8; 256]>),
+}
+
+/// How an operand of a [`Map`] moves within a row.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Walk {
+    /// Bytes between lines.
+    pub line: usize,
+    /// Whether one element stands for each whole line. Only for functions of two tensors.
+    pub broadcast: bool,
+}
+
+/// Applies a [`Function`] to rows of `lines` lines, each of `len` consecutive elements.
+#[derive(Debug)]
+pub struct Map {
+    isa: Isa,
+    function: Function,
+    lines: usize,
+    len: usize,
+    /// The output, then each input.
+    walks: [Walk; 3],
+    /// Whether each row continues the one before in every operand.
+    continuous: bool,
+}
+
+/// One line of an input.
+#[derive(Clone, Copy)]
+struct Line<'a> {
+    data: View<'a, u8>,
+    broadcast: bool,
+}
+
+impl Line<'_> {
+    #[inline(always)]
+    fn floats<S: Simd>(self, s: S, at: usize) -> S::V {
+        if self.broadcast { s.splat(self.data.cast().get(0)) } else { s.load(self.data, at) }
+    }
+
+    /// Bytes less their zero point, as floats.
+    #[inline(always)]
+    fn centred<S: Simd>(self, s: S, at: usize, zero_point: u8) -> S::V {
+        let bytes = if self.broadcast {
+            s.splat_i32(self.data.get(0).into())
+        } else {
+            s.load_u8_as_i32(self.data, at)
+        };
+        s.i32_to_f32(s.add_i32(bytes, s.splat_i32(-i32::from(zero_point))))
+    }
+}
+
+/// Stores `body` at each vector's offset `at` in the first `end` bytes of `out`.
+macro_rules! each_vector {
+    ($s:ident, $out:ident, $end:expr, |$at:ident| $body:expr) => {{
+        let (mut $at, end) = (0, $end);
+        while $at < end {
+            $s.store_until($out, $at, end, $body);
+            $at += S::BYTES;
+        }
+    }};
+}
+pub(crate) use each_vector;
+
+/// Rounds `body`, a vector of floats for each element index `at`, to the first `len` bytes of `out`.
+macro_rules! each_quantized {
+    ($s:ident, $out:ident, $len:expr, $range:expr, |$at:ident| $body:expr) => {
+        each_vector!($s, $out, $len, |first| {
+            let mut values = [$s.zero(); 4];
+            for (quarter, value) in values.iter_mut().enumerate() {
+                let $at = first + quarter * S::LANES;
+                *value = $body;
+            }
+            $range.quantize($s, values)
+        })
+    };
+}
+pub(crate) use each_quantized;
+
+impl Map {
+    /// `continuous` promises that a row is one line, and starts where the one before ends.
+    pub fn new(
+        isa: Isa,
+        function: Function,
+        (lines, len): (usize, usize),
+        walks: [Walk; 3],
+        continuous: bool,
+    ) -> Self {
+        Self { isa, function, lines, len, walks, continuous }
+    }
+
+    #[inline(always)]
+    fn line<S: Simd>(&self, s: S, out: ViewMut<u8>, a: Line, b: Line, len: usize) {
+        match self.function {
+            Function::Curve(curve) => apply(s, curve, out, a.data, len * 4),
+            Function::Arithmetic(arithmetic, low, high) => {
+                combine(s, arithmetic, (low, high), out, [a, b], len * 4)
+            }
+            Function::Quantize { scale, range } => each_quantized!(s, out, len, range, |at| {
+                let value = s.clamp(s.div(s.load(a.data, at * 4), s.splat(scale)), -512.0, 512.0);
+                s.if_less(value, s.splat(1024.0), value, s.zero())
+            }),
+            Function::Dequantize { scale, zero_point } => {
+                each_vector!(s, out, len * 4, |at| s
+                    .mul(a.centred(s, at / 4, zero_point), s.splat(scale)));
+            }
+            Function::AddBytes { scales, zero_points, range } => {
+                each_quantized!(s, out, len, range, |at| {
+                    let a = s.mul(a.centred(s, at, zero_points[0]), s.splat(scales[0]));
+                    s.add(a, s.mul(b.centred(s, at, zero_points[1]), s.splat(scales[1])))
+                })
+            }
+            Function::MultiplyBytes { scale, zero_points, range } => {
+                each_quantized!(s, out, len, range, |at| {
+                    let product =
+                        s.mul(a.centred(s, at, zero_points[0]), b.centred(s, at, zero_points[1]));
+                    s.mul(product, s.splat(scale))
+                })
+            }
+            Function::Table(ref table) => look_up(table, out.slice(0..len), a.data.slice(0..len)),
+        }
+    }
+}
+
+#[inline(never)]
+pub(crate) fn look_up(table: &[u8; 256], out: ViewMut<u8>, bytes: View<u8>) {
+    let (words, out_words) = (bytes.cast::<[u8; 8]>(), out.cast::<[u8; 8]>());
+    for (at, word) in words.iter().enumerate() {
+        out_words.set(at, word.map(|byte| table[usize::from(byte)]));
+    }
+    for at in words.len() * 8..bytes.len() {
+        out.set(at, table[usize::from(bytes.get(at))]);
+    }
+}
+
+#[inline(always)]
+fn apply<S: Simd>(s: S, curve: Curve, out: ViewMut<u8>, input: View<u8>, end: usize) {
+    macro_rules! map {
+        (|$x:ident| $body:expr) => {
+            each_vector!(s, out, end, |at| {
+                let $x = s.load(input, at);
+                $body
+            })
+        };
+    }
+    match curve {
+        Curve::Clamp(low, high) => map!(|x| s.clamp(x, low, high)),
+        Curve::Abs => map!(|x| math::abs(s, x)),
+        Curve::Negate => map!(|x| math::negate(s, x)),
+        Curve::Sqrt => map!(|x| s.sqrt(x)),
+        Curve::ReciprocalSqrt => map!(|x| s.div(s.splat(1.0), s.sqrt(x))),
+        Curve::Reciprocal => map!(|x| s.div(s.splat(1.0), x)),
+        Curve::Exp => map!(|x| math::exp(s, x)),
+        Curve::Tanh => map!(|x| math::tanh(s, x)),
+        Curve::Erf => map!(|x| math::erf(s, x)),
+        Curve::Sigmoid => map!(|x| math::sigmoid(s, x)),
+        Curve::Swish => map!(|x| math::times_sigmoid(s, x, x)),
+        Curve::HardSigmoid(a, b) => {
+            map!(|x| s.clamp(s.mul_add(x, s.splat(a), s.splat(b)), 0.0, 1.0))
+        }
+        Curve::HardSwish(a, b) => {
+            map!(|x| s.mul(x, s.clamp(s.mul_add(x, s.splat(a), s.splat(b)), 0.0, 1.0)))
+        }
+        Curve::Leak(slope) => map!(|x| s.leak(x, s.splat(slope))),
+        Curve::Elu(alpha) => map!(|x| math::elu(s, x, alpha)),
+        Curve::Gelu => map!(|x| math::gelu(s, x)),
+        Curve::GeluTanh => map!(|x| math::gelu_tanh(s, x)),
+        Curve::FromInteger => map!(|x| s.i32_to_f32(x)),
+    }
+}
+
+#[inline(always)]
+fn combine<S: Simd>(
+    s: S,
+    arithmetic: Arithmetic,
+    (low, high): (f32, f32),
+    out: ViewMut<u8>,
+    inputs: [Line; 2],
+    end: usize,
+) {
+    macro_rules! map {
+        (|$a:ident, $b:ident| $body:expr) => {
+            each_vector!(s, out, end, |at| {
+                let ($a, $b) = (inputs[0].floats(s, at), inputs[1].floats(s, at));
+                s.clamp($body, low, high)
+            })
+        };
+    }
+    match arithmetic {
+        Arithmetic::Add => map!(|a, b| s.add(a, b)),
+        Arithmetic::Sub => map!(|a, b| s.sub(a, b)),
+        Arithmetic::Mul => map!(|a, b| s.mul(a, b)),
+        Arithmetic::Div => map!(|a, b| s.div(a, b)),
+        Arithmetic::Min => map!(|a, b| s.nan_or(a, s.min(a, b))),
+        Arithmetic::Max => map!(|a, b| s.nan_or(a, s.max(a, b))),
+        Arithmetic::SquaredDifference => map!(|a, b| s.mul(s.sub(a, b), s.sub(a, b))),
+        Arithmetic::Prelu => map!(|a, b| s.leak(a, b)),
+    }
+}
+
+impl Kernel for Map {
+    fn run(&self, memory: &Memory, operands: &[Operand], rows: Range<usize>) {
+        let (count, len) =
+            if self.continuous { (1, self.len * rows.len()) } else { (rows.len(), self.len) };
+        let (walks, second) = (self.walks, &operands[operands.len() - 1]);
+        with_simd!(self.isa, |s| {
+            for row in rows.start..rows.start + count {
+                let out = memory.write(&operands[0], row);
+                let (a, b) = (memory.read(&operands[1], row), memory.read(second, row));
+                for line in 0..self.lines {
+                    let a =
+                        Line { data: a.skip(line * walks[1].line), broadcast: walks[1].broadcast };
+                    let b =
+                        Line { data: b.skip(line * walks[2].line), broadcast: walks[2].broadcast };
+                    self.line(s, out.skip(line * walks[0].line), a, b, len);
+                }
+            }
+        });
+    }
+}

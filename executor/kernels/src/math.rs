@@ -1,0 +1,127 @@
+//! Transcendental functions of vectors. Each is within 4e-7 of the true value, relatively.
+
+use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+
+use crate::simd::Simd;
+
+/// A minimax fit of `(e^r - 1 - r) / r^2` on `|r| <= ln(2) / 2`, lowest power first.
+const EXP: [f32; 5] = [0.499_999_97, 0.166_665_43, 0.041_667_2, 0.008_366_523, 0.001_388_249_2];
+
+/// A minimax fit of `ln(erfc(x)) / x` on `0 <= x <= 4`, lowest power first.
+const LOG_ERFC: [f32; 8] = [
+    -std::f32::consts::FRAC_2_SQRT_PI,
+    -0.636_616_4,
+    -0.102_814_87,
+    0.019_322_976,
+    -0.000_207_429_53,
+    -0.001_250_547_5,
+    0.000_380_588_55,
+    -0.000_040_653_165,
+];
+
+#[inline(always)]
+fn polynomial<S: Simd, const N: usize>(s: S, x: S::V, coefficients: [f32; N]) -> S::V {
+    let mut sum = s.splat(coefficients[N - 1]);
+    for power in (0..N - 1).rev() {
+        sum = s.mul_add(sum, x, s.splat(coefficients[power]));
+    }
+    sum
+}
+
+/// Splits `e^x * 2^shift` into `scale * (1 + fraction)`. The scale is zero or infinite just outside
+/// the exponents of normal floats, and meaningless beyond.
+#[inline(always)]
+fn exp_parts<S: Simd>(s: S, x: S::V, shift: f32) -> (S::V, S::V) {
+    // Adding 1.5 * 2^23 rounds to an integer and leaves it, with the exponent's bias, in the low bits.
+    let magic = s.splat(12_582_912.0 + 127.0 + shift);
+    let biased = s.mul_add(x, s.splat(LOG2_E), magic);
+    let n = s.sub(biased, magic);
+    // ln(2) in two parts, so that the first product is exact.
+    let r = s.mul_add(n, s.splat(-0.693_359_4), x);
+    let r = s.mul_add(n, s.splat(2.121_944_4e-4), r);
+    (s.shift_to_exponent(biased), s.mul_add(s.mul(r, r), polynomial(s, r, EXP), r))
+}
+
+/// `e^x`; results below about 2e-38 are zero.
+#[inline(always)]
+pub(crate) fn exp<S: Simd>(s: S, x: S::V) -> S::V {
+    let (half_scale, fraction) = exp_parts(s, s.clamp(x, -87.3, 89.0), -1.0);
+    s.mul(half_scale, s.mul_add(fraction, s.splat(2.0), s.splat(2.0)))
+}
+
+/// `e^x` for `x <= 88`.
+#[inline(always)]
+pub(crate) fn exp_bounded<S: Simd>(s: S, x: S::V) -> S::V {
+    let (scale, fraction) = exp_parts(s, s.max(s.splat(-88.0), x), 0.0);
+    s.mul_add(scale, fraction, scale)
+}
+
+/// `e^x - 1` for `|x| <= 87`.
+#[inline(always)]
+fn exp_minus_one<S: Simd>(s: S, x: S::V) -> S::V {
+    let (scale, fraction) = exp_parts(s, x, 0.0);
+    s.mul_add(scale, fraction, s.sub(scale, s.splat(1.0)))
+}
+
+#[inline(always)]
+pub(crate) fn abs<S: Simd>(s: S, x: S::V) -> S::V {
+    s.and(x, s.splat_i32(i32::MAX))
+}
+
+#[inline(always)]
+pub(crate) fn negate<S: Simd>(s: S, x: S::V) -> S::V {
+    s.xor(x, s.splat(-0.0))
+}
+
+/// `numerator / (1 + e^-x)`.
+#[inline(always)]
+pub(crate) fn times_sigmoid<S: Simd>(s: S, numerator: S::V, x: S::V) -> S::V {
+    let power = exp_bounded(s, s.min(s.splat(88.0), negate(s, x)));
+    s.div(numerator, s.add(power, s.splat(1.0)))
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid<S: Simd>(s: S, x: S::V) -> S::V {
+    times_sigmoid(s, s.splat(1.0), x)
+}
+
+#[inline(always)]
+pub(crate) fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
+    let grown = exp_minus_one(s, s.clamp(s.add(x, x), -20.0, 20.0));
+    s.div(grown, s.add(grown, s.splat(2.0)))
+}
+
+#[inline(always)]
+pub(crate) fn elu<S: Simd>(s: S, x: S::V, alpha: f32) -> S::V {
+    let below = s.mul(s.splat(alpha), exp_minus_one(s, s.clamp(x, -20.0, 0.0)));
+    s.if_less(x, s.zero(), below, x)
+}
+
+/// `ln(erfc(x))` for `x >= 0`, which stops falling once `erf(x)` rounds to 1.
+#[inline(always)]
+fn log_erfc<S: Simd>(s: S, x: S::V) -> S::V {
+    let x = s.min(s.splat(4.0), x);
+    s.mul(x, polynomial(s, x, LOG_ERFC))
+}
+
+#[inline(always)]
+pub(crate) fn erf<S: Simd>(s: S, x: S::V) -> S::V {
+    let magnitude = abs(s, exp_minus_one(s, log_erfc(s, abs(s, x))));
+    s.xor(magnitude, s.and(x, s.splat(-0.0)))
+}
+
+/// `max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2`, within 1e-7 absolutely where `x` is negative.
+#[inline(always)]
+pub(crate) fn gelu<S: Simd>(s: S, x: S::V) -> S::V {
+    let magnitude = s.min(s.splat(4.0 / FRAC_1_SQRT_2), abs(s, x));
+    let (scale, fraction) =
+        exp_parts(s, log_erfc(s, s.mul(magnitude, s.splat(FRAC_1_SQRT_2))), -1.0);
+    s.sub(s.max(s.zero(), x), s.mul(magnitude, s.mul_add(scale, fraction, scale)))
+}
+
+#[inline(always)]
+pub(crate) fn gelu_tanh<S: Simd>(s: S, x: S::V) -> S::V {
+    const LINEAR: f32 = 1.595_769;
+    let cubic = s.mul_add(s.mul(x, x), s.splat(LINEAR * 0.044_715), s.splat(LINEAR));
+    times_sigmoid(s, x, s.mul(x, cubic))
+}

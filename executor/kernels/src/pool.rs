@@ -1,0 +1,179 @@
+//! Pools, and reductions over any axis but the last. Input: the image, with dense pixels.
+//!
+//! The rows under a window are combined into one line, and then the pixels of that line.
+
+use std::ops::Range;
+
+use burst_view::{View, ViewMut};
+
+use crate::epilogue::ByteRange;
+use crate::map::{each_quantized, each_vector};
+use crate::memory::{Kernel, Memory, Operand, SLACK};
+use crate::simd::{Isa, Simd, with_simd};
+use crate::window::{Chunk, Geometry};
+
+/// How a [`Pool`] combines the cells that are inside the image.
+#[derive(Clone, Debug)]
+pub enum Pooling {
+    /// The largest float. NaN wins.
+    Max,
+    /// The largest byte.
+    MaxBytes,
+    /// The sum of floats, over a divisor.
+    Mean(Divisors),
+    /// The exact sum of bytes less their zero point, times `scale / divisor`. It must stay below 2^24.
+    #[allow(missing_docs)]
+    MeanBytes { divisors: Divisors, zero_point: u8, scale: f32, range: ByteRange },
+}
+
+/// The divisor of an output pixel is the product of its row's and its column's.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Divisors {
+    pub rows: Vec<f32>,
+    pub columns: Vec<f32>,
+}
+
+/// See the [module](self).
+#[derive(Debug)]
+pub struct Pool {
+    isa: Isa,
+    geometry: Geometry,
+    pooling: Pooling,
+}
+
+const MAX: u8 = 0;
+const MAX_BYTES: u8 = 1;
+const SUM: u8 = 2;
+const SUM_BYTES: u8 = 3;
+
+#[inline(always)]
+fn identity<S: Simd, const KIND: u8>(s: S) -> S::V {
+    if KIND == MAX { s.splat(f32::NEG_INFINITY) } else { s.zero() }
+}
+
+#[inline(always)]
+fn merge<S: Simd, const KIND: u8>(s: S, a: S::V, b: S::V) -> S::V {
+    match KIND {
+        MAX => s.nan_or(a, s.max(a, b)),
+        MAX_BYTES => s.max_u8(a, b),
+        _ => s.add(a, b),
+    }
+}
+
+impl Pool {
+    /// Every window must hold a cell of the image.
+    pub fn new(isa: Isa, geometry: Geometry, pooling: Pooling) -> Self {
+        Self { isa, geometry, pooling }
+    }
+
+    /// Bytes in a pixel of the combined line.
+    fn pixel(&self) -> usize {
+        self.geometry.channels * if matches!(self.pooling, Pooling::MaxBytes) { 1 } else { 4 }
+    }
+
+    /// Combines `ROWS` input rows into the line.
+    #[inline(always)]
+    fn merge_rows<S: Simd, const KIND: u8, const ROWS: usize>(
+        &self,
+        s: S,
+        line: ViewMut<u8>,
+        rows: [View<u8>; ROWS],
+        fresh: bool,
+    ) {
+        let offset = match self.pooling {
+            Pooling::MeanBytes { zero_point, .. } => s.splat_i32(-i32::from(zero_point)),
+            _ => s.zero(),
+        };
+        each_vector!(s, line, self.geometry.width.input * self.pixel(), |at| {
+            let mut value = s.zero();
+            for (index, row) in rows.into_iter().enumerate() {
+                let cell = match KIND {
+                    SUM_BYTES => s.i32_to_f32(s.add_i32(s.load_u8_as_i32(row, at / 4), offset)),
+                    _ => s.load(row, at),
+                };
+                value = if index == 0 { cell } else { merge::<S, KIND>(s, value, cell) };
+            }
+            if fresh { value } else { merge::<S, KIND>(s, value, s.load(*line, at)) }
+        });
+    }
+
+    #[inline(always)]
+    fn row<S: Simd, const KIND: u8>(
+        &self,
+        s: S,
+        memory: &Memory,
+        operands: &[Operand],
+        chunk: Chunk,
+    ) {
+        let (Geometry { height, width, channels }, pixel) = (self.geometry, self.pixel());
+        let line = memory.write(&operands[2], 0);
+        let (inside, after) =
+            (line.skip(width.before * pixel), line.skip((width.before + width.input) * pixel));
+        each_vector!(s, line, width.before * pixel, |at| identity::<S, KIND>(s));
+        let trailing = width.covered(width.output).saturating_sub(width.before + width.input);
+        each_vector!(s, after, trailing * pixel, |at| identity::<S, KIND>(s));
+
+        let cells = (0..height.kernel).filter_map(|tap| height.cell(chunk.y, tap));
+        let mut rows = cells.map(|y| memory.read(&operands[1], chunk.image_row + y));
+        let mut fresh = true;
+        while let Some(first) = rows.next() {
+            match rows.next() {
+                Some(second) => self.merge_rows::<S, KIND, 2>(s, inside, [first, second], fresh),
+                None => self.merge_rows::<S, KIND, 1>(s, inside, [first], fresh),
+            }
+            fresh = false;
+        }
+
+        let out = memory.write(&operands[0], chunk.first);
+        let (step, tap_step) = (width.stride * pixel, width.dilation * pixel);
+        macro_rules! across {
+            ($at:expr) => {{
+                let mut value = s.load(*line, $at);
+                for tap in 1..width.kernel {
+                    value = merge::<S, KIND>(s, value, s.load(*line, $at + tap * tap_step));
+                }
+                value
+            }};
+        }
+        for x in 0..width.output {
+            match &self.pooling {
+                Pooling::Mean(divisors) if KIND == SUM => {
+                    let (out, divisor) =
+                        (out.skip(x * pixel), divisors.rows[chunk.y] * divisors.columns[x]);
+                    let factor = s.splat(1.0 / divisor);
+                    each_vector!(s, out, pixel, |at| s.mul(across!(x * step + at), factor));
+                }
+                Pooling::MeanBytes { divisors, scale, range, .. } if KIND == SUM_BYTES => {
+                    let (out, divisor) =
+                        (out.skip(x * channels), divisors.rows[chunk.y] * divisors.columns[x]);
+                    let factor = s.splat(scale / divisor);
+                    each_quantized!(s, out, channels, range, |at| s
+                        .mul(across!(x * step + at * 4), factor));
+                }
+                _ => {
+                    let out = out.skip(x * pixel);
+                    each_vector!(s, out, pixel, |at| across!(x * step + at));
+                }
+            }
+        }
+    }
+}
+
+impl Kernel for Pool {
+    fn run(&self, memory: &Memory, operands: &[Operand], rows: Range<usize>) {
+        for chunk in self.geometry.height.chunks(rows, 1) {
+            with_simd!(self.isa, |s| match self.pooling {
+                Pooling::Max => self.row::<_, MAX>(s, memory, operands, chunk),
+                Pooling::MaxBytes => self.row::<_, MAX_BYTES>(s, memory, operands, chunk),
+                Pooling::Mean(_) => self.row::<_, SUM>(s, memory, operands, chunk),
+                Pooling::MeanBytes { .. } => self.row::<_, SUM_BYTES>(s, memory, operands, chunk),
+            });
+        }
+    }
+
+    fn scratch(&self) -> usize {
+        let width = self.geometry.width;
+        width.covered(width.output).max(width.before + width.input) * self.pixel() + SLACK
+    }
+}

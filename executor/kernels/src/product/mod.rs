@@ -1,0 +1,258 @@
+//! Matrix products, which are also the core of convolutions and recurrent layers.
+//!
+//! This module checks every extent once; the tiles then run unchecked.
+#![allow(unsafe_code)]
+
+mod filter;
+mod tile;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use burst_view::{View, ViewMut};
+
+use filter::Format;
+pub use filter::{Filter, FilterShape};
+use tile::{Finish, Job};
+
+use crate::epilogue::{Activation, Epilogue};
+use crate::memory::Block;
+use crate::simd::{DotForm, Isa, Simd, with_dot, with_simd};
+
+/// Where a left-hand row keeps its elements, in bytes from its start.
+pub(crate) struct RowLayout<'a> {
+    /// The start of each run.
+    pub runs: &'a [usize],
+    /// From one word of a run to the next.
+    pub word: usize,
+    /// From one group to the next.
+    pub group: usize,
+}
+
+impl RowLayout<'_> {
+    pub(crate) const DENSE: Self = Self { runs: &[0], word: 4, group: 0 };
+}
+
+/// Where left-hand rows start, in ascending order.
+#[derive(Debug)]
+pub(crate) struct Starts(Vec<u32>);
+
+impl Starts {
+    pub(crate) fn new(starts: impl Iterator<Item = usize>) -> Self {
+        let starts: Vec<u32> = starts.map(narrow).collect();
+        assert!(starts.is_sorted());
+        Self(starts)
+    }
+}
+
+fn narrow(offset: usize) -> u32 {
+    u32::try_from(offset).expect("the planner keeps operands below 4 GiB")
+}
+
+/// Rows of a matrix, a fixed number of bytes apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Strided<V> {
+    pub data: V,
+    pub stride: usize,
+}
+
+/// The operands of one [`Product::multiply`].
+#[derive(Clone, Copy)]
+pub(crate) struct Matrices<'a> {
+    pub rows: usize,
+    pub left: Strided<View<'a, u8>>,
+    /// Replaces the left-hand stride.
+    pub starts: Option<&'a Starts>,
+    /// The weights of a [`Filter::unpacked`].
+    pub right: Option<View<'a, u8>>,
+    /// Floats to add to so many first columns.
+    pub residual: Option<(Strided<View<'a, u8>>, usize)>,
+    pub out: Strided<ViewMut<'a, u8>>,
+    /// As [`crate::Memory::share`].
+    pub share: (usize, usize),
+}
+
+impl<'a> Matrices<'a> {
+    pub(crate) fn new(
+        rows: usize,
+        left: Strided<View<'a, u8>>,
+        out: Strided<ViewMut<'a, u8>>,
+    ) -> Self {
+        Self { rows, left, starts: None, right: None, residual: None, out, share: (0, 1) }
+    }
+}
+
+/// A filter, with the layout of the rows that it multiplies and what becomes of the sums.
+#[derive(Debug)]
+pub(crate) struct Product {
+    isa: Isa,
+    filter: Arc<Filter>,
+    offsets: Vec<u32>,
+    /// Each panel's part of `offsets`.
+    spans: Vec<Range<usize>>,
+    /// Bytes from the start of a left-hand row to the end of its last word.
+    reach: usize,
+    /// Bytes from the start of the weights to the end of their last vector.
+    weight_reach: usize,
+    /// Rows that meet every panel before the next ones are touched.
+    block_rows: usize,
+    bias: Block,
+    factors: Block,
+    finish: Finish,
+}
+
+impl Product {
+    pub(crate) fn new(
+        isa: Isa,
+        filter: Arc<Filter>,
+        layout: &RowLayout,
+        epilogue: &Epilogue,
+    ) -> Self {
+        let (depth, words) = (filter.depth(), filter.words);
+        let vector_bytes = if filter.format == Format::F16 { isa.bytes / 2 } else { isa.bytes };
+        let (mut offsets, mut spans, mut weight_reach) = (Vec::new(), Vec::new(), 0);
+        for panel in &filter.panels {
+            // The filter may have been packed for another level.
+            assert!(panel.columns.len().div_ceil(isa.lanes()) == panel.vectors && depth > 0);
+            assert!(panel.vectors <= filter::widest_panel(isa.registers));
+            let plain = panel.group == 0 && panel.repeats.is_empty();
+            let first = if plain { 0 } else { offsets.len() };
+            if !plain || offsets.is_empty() {
+                let listed = (0..depth).chain(panel.repeats.iter().map(|&word| word as usize));
+                offsets.extend(listed.map(|word| {
+                    let within = word % words * layout.word + panel.group * layout.group;
+                    narrow(layout.runs[word / words] + within)
+                }));
+            }
+            let count = depth + panel.repeats.len();
+            spans.push(first..first + count);
+            let end = panel.start + (count - 1) * panel.step + panel.vectors * vector_bytes;
+            weight_reach = end.max(weight_reach);
+        }
+        let reach = offsets.iter().max().map_or(0, |&last| last as usize + 4);
+        let (bias, factors, finish) = Self::columns(isa, &filter, epilogue);
+        // Small weights stay in the first-level cache beside a few rows. Large ones stream from
+        // further away whatever happens, so the rows only have to stay in the second level.
+        let budget = if weight_reach <= 24 << 10 { 8 << 10 } else { 160 << 10 };
+        let block_rows = match filter.panels.len() {
+            1 => usize::MAX,
+            _ => (budget / (depth * 4)).max(1).next_multiple_of(24),
+        };
+        Self { isa, filter, offsets, spans, reach, weight_reach, block_rows, bias, factors, finish }
+    }
+
+    /// The bias and the factors of each column, and what to do with them.
+    fn columns(isa: Isa, filter: &Filter, epilogue: &Epilogue) -> (Block, Block, Finish) {
+        let columns = filter.shape.columns;
+        let block = |values: &[f32]| Block::of(&values[..columns]);
+        match epilogue {
+            Epilogue::Float { bias, activation } => {
+                assert_ne!(filter.format, Format::Integer);
+                let (factors, finish) = match *activation {
+                    Activation::None => (bias, Finish::Store),
+                    Activation::Clamp(low, f32::INFINITY) => (bias, Finish::Floor(low)),
+                    Activation::Clamp(low, high) => (bias, Finish::Clamp(low, high)),
+                    Activation::Leak(ref slopes) => (slopes, Finish::Leak),
+                };
+                (block(bias), block(factors), finish)
+            }
+            Epilogue::Integer { input_zero, bias, requantize } => {
+                assert_eq!(filter.format, Format::Integer);
+                let bias = (0..columns).map(|n| isa.dot.bias(bias[n], *input_zero, filter.sums[n]));
+                let bias = Block::of(&bias.collect::<Vec<_>>());
+                match requantize {
+                    Some((scales, range)) => (bias, block(scales), Finish::Requantize(*range)),
+                    None => (bias, Block::zeroed(columns * 4), Finish::Store),
+                }
+            }
+        }
+    }
+
+    pub(crate) fn weights(&self) -> Option<&Block> {
+        self.filter.data.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn multiply(&self, matrices: &Matrices) {
+        let &Matrices { rows, left, starts, right, residual, out, share } = matrices;
+        let Some(last) = rows.checked_sub(1) else { return };
+        let fits = |stride: usize, reach: usize, len: usize| {
+            last.checked_mul(stride)
+                .and_then(|at| at.checked_add(reach))
+                .is_some_and(|end| end <= len)
+        };
+        let element = if matches!(self.finish, Finish::Requantize(_)) { 1 } else { 4 };
+        let weights = right.or(self.weights().map(Block::view)).expect("a product needs weights");
+        let starts = starts.map_or(&[][..], |starts| &starts.0[..rows]);
+        assert!(weights.len() >= self.weight_reach);
+        assert!(fits(out.stride, self.filter.shape.columns * element, out.data.len()));
+        assert!(match starts.last() {
+            Some(&start) => start as usize + self.reach <= left.data.len(),
+            None => fits(left.stride, self.reach, left.data.len()),
+        });
+        let (residual, residual_columns) = residual.unwrap_or((left, 0));
+        let residual_reach = residual_columns * 4 + self.isa.bytes;
+        assert!(
+            residual_columns == 0 || fits(residual.stride, residual_reach, residual.data.len())
+        );
+
+        let count = self.spans.len();
+        let panels = if share.1 == 1 {
+            0..count
+        } else {
+            count * share.0 / share.1..count * (share.0 + 1) / share.1
+        };
+        let mut first = 0;
+        while first < rows {
+            let end = rows.min(first.saturating_add(self.block_rows));
+            for index in panels.clone() {
+                let panel = &self.filter.panels[index];
+                let column = panel.columns.start;
+                let job = &Job {
+                    left: left.data.as_ptr(),
+                    starts,
+                    left_stride: left.stride,
+                    offsets: &self.offsets[self.spans[index].clone()],
+                    weights: weights.as_ptr().wrapping_add(panel.start),
+                    weight_step: panel.step,
+                    vectors: panel.vectors,
+                    bias: self.bias.view().as_ptr().wrapping_add(column * 4),
+                    factors: self.factors.view().as_ptr().wrapping_add(column * 4),
+                    finish: self.finish,
+                    out: out.data.as_mut_ptr().wrapping_add(column * element),
+                    out_stride: out.stride,
+                    out_bytes: panel.columns.len() * element,
+                    residual: residual.data.as_ptr().wrapping_add(column * 4),
+                    residual_stride: residual.stride,
+                    residual_bytes: residual_columns.saturating_sub(column) * 4,
+                };
+                // SAFETY: the assertions above cover the rows, the weights, the residual and the
+                // output. The bias and the factors have an entry a column, then a block's slack.
+                unsafe {
+                    match self.filter.format {
+                        Format::F32 => with_simd!(self.isa, |s| tile::panel::<_, { tile::F32 }>(
+                            s, job, first, end
+                        )),
+                        Format::F16 => with_simd!(self.isa, |s| tile::panel::<_, { tile::F16 }>(
+                            s, job, first, end
+                        )),
+                        Format::Integer => {
+                            with_dot!(self.isa, |s| tile::panel::<_, { tile::INTEGER }>(
+                                s, job, first, end
+                            ))
+                        }
+                    }
+                }
+            }
+            first = end;
+        }
+    }
+}
+
+impl DotForm {
+    /// The bias that also cancels the input's zero point, given the sum of the weights.
+    pub(crate) fn bias(self, bias: i32, input_zero: u8, weight_sum: i32) -> i32 {
+        let offset = if let Self::Bytes { offset } = self { offset } else { 0 };
+        bias.wrapping_sub(weight_sum.wrapping_mul(i32::from(input_zero) - offset))
+    }
+}

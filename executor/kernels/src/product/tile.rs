@@ -1,0 +1,318 @@
+//! The inner loops of every matrix product: a tile of sums that stays in registers.
+//!
+//! A row of the left-hand side is a start address and a shared list of word offsets from it. That one
+//! form covers dense rows, convolution windows, planar images and transposed matrices.
+#![allow(unsafe_code)]
+
+use super::filter::{Format, widest_panel};
+use crate::epilogue::{ByteRange, rescale};
+use crate::simd::{Simd, prefetch};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Finish {
+    Store,
+    Floor(f32),
+    Clamp(f32, f32),
+    Leak,
+    Requantize(ByteRange),
+}
+
+/// One panel's work. [`super::Product::multiply`] has checked every address that it implies.
+#[derive(Clone, Copy)]
+pub(super) struct Job<'a> {
+    pub left: *const u8,
+    /// Where each row starts; if empty, they are `left_stride` apart.
+    pub starts: &'a [u32],
+    pub left_stride: usize,
+    pub offsets: &'a [u32],
+    pub weights: *const u8,
+    pub weight_step: usize,
+    pub vectors: usize,
+    pub bias: *const u8,
+    /// Slopes or scales, as `finish` needs.
+    pub factors: *const u8,
+    pub finish: Finish,
+    pub out: *mut u8,
+    pub out_stride: usize,
+    pub out_bytes: usize,
+    pub residual: *const u8,
+    pub residual_stride: usize,
+    /// Columns past these have nothing added.
+    pub residual_bytes: usize,
+}
+
+pub(super) const F32: u8 = Format::F32 as u8;
+pub(super) const F16: u8 = Format::F16 as u8;
+pub(super) const INTEGER: u8 = Format::Integer as u8;
+
+/// Computes rows `first..end` in the tallest tiles that fit.
+///
+/// # Safety
+/// The job must be valid for those rows.
+#[inline(always)]
+pub(super) unsafe fn panel<S: Simd, const FORMAT: u8>(
+    s: S,
+    job: &Job,
+    mut first: usize,
+    end: usize,
+) {
+    macro_rules! heights {
+        ($vectors:literal: $($rows:literal)*) => {{$(
+            if const { FORMAT != F16 || $rows == 1 } && end - first >= $rows {
+                // SAFETY: the caller's promise.
+                first = s.enter(#[inline(always)] move || unsafe {
+                    tiles::<S, FORMAT, $rows, $vectors>(s, job, first, end)
+                });
+            }
+        )*}};
+    }
+    if const { widest_panel(S::REGISTERS) == 4 } {
+        match job.vectors {
+            1 => heights!(1: 8 4 1),
+            2 => heights!(2: 8 4 2 1),
+            3 => heights!(3: 8 4 2 1),
+            _ => heights!(4: 6 4 2 1),
+        }
+    } else {
+        match job.vectors {
+            1 => heights!(1: 8 4 1),
+            2 => heights!(2: 6 4 2 1),
+            _ => heights!(3: 4 2 1),
+        }
+    }
+    debug_assert_eq!(first, end);
+}
+
+type Sums<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>::V; VECTORS]; ROWS];
+
+/// Computes whole tiles from row `first`, and returns the first row that is left.
+#[inline(always)]
+unsafe fn tiles<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    job: &Job,
+    mut first: usize,
+    end: usize,
+) -> usize {
+    // SAFETY: the job is valid for rows up to `end`.
+    unsafe {
+        while first + ROWS <= end {
+            let mut rows = [job.left; ROWS];
+            if job.starts.is_empty() {
+                for (row, start) in rows.iter_mut().enumerate() {
+                    *start = start.add((first + row) * job.left_stride);
+                }
+            } else {
+                for (row, start) in rows.iter_mut().enumerate() {
+                    *start = start.add(*job.starts.get_unchecked(first + row) as usize);
+                }
+            }
+            let mut sums = begin::<S, FORMAT, ROWS, VECTORS>(s, job, first);
+            accumulate::<S, FORMAT, ROWS, VECTORS>(s, job, &rows, &mut sums);
+            let out = job.out.add(first * job.out_stride);
+            match job.finish {
+                Finish::Requantize(range) if FORMAT == INTEGER => {
+                    store_bytes(s, job, range, out, sums)
+                }
+                _ => store_words::<S, FORMAT, ROWS, VECTORS>(s, job, out, sums),
+            }
+            first += ROWS;
+        }
+    }
+    first
+}
+
+/// The bias, plus the residual.
+#[inline(always)]
+unsafe fn begin<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    job: &Job,
+    first: usize,
+) -> Sums<S, ROWS, VECTORS> {
+    let mut sums = [[s.zero(); VECTORS]; ROWS];
+    // SAFETY: the bias and any residual are readable for whole vectors.
+    unsafe {
+        for vector in 0..VECTORS {
+            let at = vector * S::BYTES;
+            let bias = s.read(job.bias.add(at));
+            for row in &mut sums {
+                row[vector] = bias;
+            }
+            if const { FORMAT != INTEGER } && at < job.residual_bytes {
+                let keep = s.blend_first(job.residual_bytes - at, s.splat_i32(-1), s.zero());
+                let mut from = job.residual.add(first * job.residual_stride + at);
+                for row in &mut sums {
+                    row[vector] = s.add(bias, s.and(keep, s.read(from)));
+                    from = from.wrapping_add(job.residual_stride);
+                }
+            }
+        }
+    }
+    sums
+}
+
+/// How far ahead a product with one row asks for its weights, which it reads only once.
+const PREFETCH_DISTANCE: usize = 1024;
+
+#[inline(always)]
+unsafe fn accumulate<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    job: &Job,
+    rows: &[*const u8; ROWS],
+    sums: &mut Sums<S, ROWS, VECTORS>,
+) {
+    let (mut weights, step, mut offsets) = (job.weights, job.weight_step, job.offsets);
+    // SAFETY: each offset has its weights, and leads from each row to a readable word.
+    unsafe {
+        // A small tile would wait on its own additions, so it keeps several sets of sums.
+        if const { ROWS * VECTORS <= 4 } {
+            let ways = const { if ROWS * VECTORS <= 2 { 4 } else { 2 } };
+            let mut partial = [[[s.zero(); VECTORS]; ROWS]; 4];
+            partial[0] = *sums;
+            let mut groups = offsets.chunks_exact(ways);
+            for group in &mut groups {
+                for way in 0..ways {
+                    word::<S, FORMAT, ROWS, VECTORS>(
+                        s,
+                        rows,
+                        group[way],
+                        weights,
+                        &mut partial[way],
+                    );
+                    weights = weights.wrapping_add(step);
+                }
+            }
+            offsets = groups.remainder();
+            *sums = partial[0];
+            for part in &partial[1..ways] {
+                for row in 0..ROWS {
+                    for vector in 0..VECTORS {
+                        let (a, b) = (sums[row][vector], part[row][vector]);
+                        sums[row][vector] =
+                            if FORMAT == INTEGER { s.add_i32(a, b) } else { s.add(a, b) };
+                    }
+                }
+            }
+        }
+        for &offset in offsets {
+            word::<S, FORMAT, ROWS, VECTORS>(s, rows, offset, weights, sums);
+            weights = weights.wrapping_add(step);
+        }
+    }
+}
+
+/// Adds one word of each row, times its weights.
+#[inline(always)]
+unsafe fn word<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    rows: &[*const u8; ROWS],
+    offset: u32,
+    weights: *const u8,
+    sums: &mut Sums<S, ROWS, VECTORS>,
+) {
+    let width = if FORMAT == F16 { S::BYTES / 2 } else { S::BYTES };
+    // SAFETY: as in `accumulate`.
+    unsafe {
+        let mut right = [s.zero(); VECTORS];
+        for (vector, slot) in right.iter_mut().enumerate() {
+            let from = weights.add(vector * width);
+            *slot = if const { FORMAT == F16 } { s.read_f16(from) } else { s.read(from) };
+            if const { ROWS == 1 } && (vector * width).is_multiple_of(64) {
+                prefetch(from.wrapping_add(PREFETCH_DISTANCE));
+            }
+        }
+        for row in 0..ROWS {
+            let left = s.splat_i32(rows[row].add(offset as usize).cast::<i32>().read_unaligned());
+            for vector in 0..VECTORS {
+                let sum = &mut sums[row][vector];
+                *sum = if const { FORMAT == INTEGER } {
+                    s.dot(*sum, left, right[vector])
+                } else {
+                    s.mul_add(left, right[vector], *sum)
+                };
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn store_words<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    job: &Job,
+    mut out: *mut u8,
+    mut sums: Sums<S, ROWS, VECTORS>,
+) {
+    macro_rules! each {
+        (|$sum:ident, $vector:pat_param| $body:expr) => {
+            for row in &mut sums {
+                for ($vector, $sum) in row.iter_mut().enumerate() {
+                    *$sum = $body;
+                }
+            }
+        };
+    }
+    let (stride, last) = (job.out_stride, (VECTORS - 1) * S::BYTES);
+    let tail = job.out_bytes - last;
+    // SAFETY: the slopes are readable for whole vectors, and each row is writable for `out_bytes`.
+    unsafe {
+        if const { FORMAT != INTEGER } {
+            match job.finish {
+                Finish::Floor(low) => each!(|sum, _| s.max(s.splat(low), *sum)),
+                Finish::Clamp(low, high) => each!(|sum, _| s.clamp(*sum, low, high)),
+                Finish::Leak => {
+                    each!(|sum, at| s.leak(*sum, s.read(job.factors.add(at * S::BYTES))))
+                }
+                Finish::Store | Finish::Requantize(_) => {}
+            }
+        }
+        if tail == S::BYTES {
+            for row in sums {
+                for vector in 0..VECTORS {
+                    s.write(out.add(vector * S::BYTES), row[vector]);
+                }
+                out = out.wrapping_add(stride);
+            }
+        } else {
+            for row in sums {
+                for vector in 0..VECTORS - 1 {
+                    s.write(out.add(vector * S::BYTES), row[vector]);
+                }
+                s.write_first(out.add(last), tail, row[VECTORS - 1]);
+                out = out.wrapping_add(stride);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn store_bytes<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    job: &Job,
+    range: ByteRange,
+    out: *mut u8,
+    mut sums: Sums<S, ROWS, VECTORS>,
+) {
+    let (zero, stride, bytes) = (range.zero(s), job.out_stride, job.out_bytes);
+    // SAFETY: the scales are readable for whole vectors, and each row is writable for `out_bytes`.
+    unsafe {
+        for vector in 0..VECTORS {
+            let scale = s.read(job.factors.add(vector * S::BYTES));
+            for row in &mut sums {
+                row[vector] = rescale(s, row[vector], scale);
+            }
+        }
+        // Four vectors of sums fill one of bytes, so narrow rows that touch are packed together.
+        let touching = stride == VECTORS * S::LANES && bytes == stride;
+        if const { (ROWS * VECTORS).is_multiple_of(4) } && touching {
+            let flat = sums.as_flattened();
+            for at in 0..ROWS * VECTORS / 4 {
+                let four = [flat[4 * at], flat[4 * at + 1], flat[4 * at + 2], flat[4 * at + 3]];
+                s.write(out.add(at * S::BYTES), range.clamp(s, s.pack(four, zero)));
+            }
+        } else {
+            for (at, row) in sums.iter().enumerate() {
+                let four = [row[0], row[1 % VECTORS], row[2 % VECTORS], row[3 % VECTORS]];
+                s.write_first(out.add(at * stride), bytes, range.clamp(s, s.pack(four, zero)));
+            }
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! The sequential part of float LSTM and GRU layers, with sigmoid gates and tanh.
+//!
+//! One product ahead of the kernel gives `W x + bias` for every step. Each gate there, and each
+//! state, is padded to a whole number of vectors, called its *width*.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use burst_view::{View, ViewMut};
+
+use crate::epilogue::{Activation, Epilogue};
+use crate::math::{sigmoid, tanh};
+use crate::memory::{Block, Kernel, Memory, Operand, SLACK};
+use crate::product::{Filter, Matrices, Product, RowLayout, Strided};
+use crate::simd::{Isa, Simd, with_simd};
+
+/// What each step computes.
+#[derive(Debug)]
+pub enum Cell {
+    /// Gates are in the order input, forget, cell, output. The state is `h`, then `c`, whose magnitude
+    /// is kept within `clip`.
+    #[allow(missing_docs)]
+    Lstm { clip: f32 },
+    /// Gates are in the order update, reset, candidate. The filter gives all three, and the reset
+    /// gate scales the last after `bias` is added to it.
+    #[allow(missing_docs)]
+    Gru { bias: Vec<f32> },
+    /// As `Gru`, but the reset gate scales the state before this filter gives the candidate.
+    GruResetFirst(Arc<Filter>),
+}
+
+/// The sizes of a [`Recurrent`] layer.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Unrolling {
+    pub steps: usize,
+    pub batch: usize,
+    pub units: usize,
+    pub reverse: bool,
+}
+
+/// Outputs: the `[steps, batch, units]` sequence, and the `[batch, states * width]` state, which it
+/// updates in place. Input: `[steps, batch, gates * width]` sums. Each row of work is one step.
+#[derive(Debug)]
+pub struct Recurrent {
+    isa: Isa,
+    size: Unrolling,
+    product: Product,
+    candidate: Option<Product>,
+    /// Present for an LSTM.
+    clip: Option<f32>,
+}
+
+impl Recurrent {
+    /// `filter` multiplies `h`.
+    pub fn new(isa: Isa, size: Unrolling, filter: Arc<Filter>, cell: Cell) -> Self {
+        let width = size.units.next_multiple_of(isa.lanes());
+        let mut bias = vec![0.0; 4 * width];
+        let product = |filter, bias| {
+            Product::new(
+                isa,
+                filter,
+                &RowLayout::DENSE,
+                &Epilogue::Float { bias, activation: Activation::None },
+            )
+        };
+        let (candidate, clip) = match cell {
+            Cell::Lstm { clip } => (None, Some(clip)),
+            Cell::Gru { bias: last } => {
+                bias[2 * width..][..size.units].copy_from_slice(&last);
+                (None, None)
+            }
+            Cell::GruResetFirst(filter) => (Some(product(filter, bias.clone())), None),
+        };
+        Self { isa, size, product: product(filter, bias), candidate, clip }
+    }
+
+    /// Bytes in a gate or a state.
+    fn width(&self) -> usize {
+        (self.size.units * 4).next_multiple_of(self.isa.bytes)
+    }
+
+    /// Finishes a step for one entry of the batch.
+    #[inline(always)]
+    fn update<S: Simd>(
+        &self,
+        s: S,
+        inputs: View<u8>,
+        gates: View<u8>,
+        state: ViewMut<u8>,
+        out: ViewMut<u8>,
+    ) {
+        let width = self.width();
+        for block in 0..width / S::BYTES {
+            let at = block * S::BYTES;
+            let [first, second, third] =
+                [s.load(gates, at), s.load(gates, width + at), s.load(gates, 2 * width + at)];
+            let h = if let Some(clip) = self.clip {
+                let fresh = s.mul(sigmoid(s, first), tanh(s, third));
+                let c = s.clamp(
+                    s.mul_add(sigmoid(s, second), s.load(*state, width + at), fresh),
+                    -clip,
+                    clip,
+                );
+                s.store(state, width + at, c);
+                s.mul(sigmoid(s, s.load(gates, 3 * width + at)), tanh(s, c))
+            } else {
+                let reset =
+                    if self.candidate.is_some() { third } else { s.mul(sigmoid(s, second), third) };
+                let candidate = tanh(s, s.add(s.load(inputs, 2 * width + at), reset));
+                s.mul_add(sigmoid(s, first), s.sub(s.load(*state, at), candidate), candidate)
+            };
+            s.store(state, at, h);
+            s.store_until(out, at, self.size.units * 4, h);
+        }
+    }
+}
+
+impl Kernel for Recurrent {
+    fn run(&self, memory: &Memory, operands: &[Operand], rows: Range<usize>) {
+        let (Unrolling { steps, batch, units, reverse }, width) = (self.size, self.width());
+        let (input_row, state_row, summed) = match self.clip {
+            Some(_) => (4 * width, 2 * width, width),
+            None => (3 * width, width, width / 2),
+        };
+        let (state, gates) =
+            (memory.write(&operands[1], 0), memory.write(&operands[operands.len() - 1], 0));
+        let gate_row = 4 * width;
+        let columns = |first: usize| Strided { data: gates.skip(first * width), stride: gate_row };
+        for step in rows {
+            let time = if reverse { steps - 1 - step } else { step };
+            let inputs = memory.read(&operands[2], 0).skip(time * batch * input_row);
+            let out = memory.write(&operands[0], 0).skip(time * batch * units * 4);
+            let residual = Some((Strided { data: inputs, stride: input_row }, summed));
+            let h = Strided { data: *state, stride: state_row };
+            self.product.multiply(&Matrices { residual, ..Matrices::new(batch, h, columns(0)) });
+            if let Some(candidate) = &self.candidate {
+                with_simd!(self.isa, |s| {
+                    for entry in 0..batch {
+                        let (gates, h) =
+                            (gates.skip(entry * gate_row), state.skip(entry * state_row));
+                        for at in (0..width).step_by(self.isa.bytes) {
+                            let reset = sigmoid(s, s.load(*gates, width + at));
+                            s.store(gates, 3 * width + at, s.mul(reset, s.load(*h, at)));
+                        }
+                    }
+                });
+                let scaled = Strided { data: *columns(3).data, stride: gate_row };
+                candidate.multiply(&Matrices::new(batch, scaled, columns(2)));
+            }
+            with_simd!(self.isa, |s| {
+                for entry in 0..batch {
+                    let (inputs, gates) =
+                        (inputs.skip(entry * input_row), *gates.skip(entry * gate_row));
+                    self.update(
+                        s,
+                        inputs,
+                        gates,
+                        state.skip(entry * state_row),
+                        out.skip(entry * units * 4),
+                    );
+                }
+            });
+        }
+    }
+
+    fn scratch(&self) -> usize {
+        self.size.batch * 4 * self.width() + SLACK
+    }
+
+    fn weights(&self) -> Option<&Block> {
+        self.product.weights()
+    }
+}

@@ -1,0 +1,65 @@
+//! The cache and the floating-point mode.
+
+use std::arch::asm;
+use std::marker::PhantomData;
+
+/// Asks for the cache line at this address. Any address will do: a prefetch never faults.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch has no effect that the program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pldl1keep, [{0}]", in(reg) address as usize, options(nomem, nostack, preserves_flags));
+    }
+}
+
+/// Treats denormal floats as zero on this thread until dropped.
+///
+/// Intel cores take a microcode assist of about 150 cycles on each denormal, which would let an input
+/// stall a run. Arm cores handle them at full speed, so there it does nothing.
+#[derive(Debug)]
+pub struct FlushDenormals {
+    #[cfg(target_arch = "x86_64")]
+    saved: u32,
+    thread: PhantomData<*const ()>,
+}
+
+#[cfg(target_arch = "x86_64")]
+impl FlushDenormals {
+    /// Starts flushing.
+    #[inline]
+    pub fn begin() -> Self {
+        const FLUSH_TO_ZERO: u32 = 1 << 15;
+        const DENORMALS_ARE_ZERO: u32 = 1 << 6;
+        let mut saved = 0u32;
+        // SAFETY: stores the four-byte register to a local.
+        unsafe { asm!("stmxcsr [{0}]", in(reg) &raw mut saved, options(nostack, preserves_flags)) };
+        Self::set(saved | FLUSH_TO_ZERO | DENORMALS_ARE_ZERO);
+        Self { saved, thread: PhantomData }
+    }
+
+    #[inline]
+    fn set(mode: u32) {
+        // SAFETY: only the treatment of denormals changes. The compiler may fold constants as if it
+        // had not, which at worst keeps a denormal; no address or bound depends on one.
+        unsafe { asm!("ldmxcsr [{0}]", in(reg) &raw const mode, options(nostack)) };
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Drop for FlushDenormals {
+    #[inline]
+    fn drop(&mut self) {
+        Self::set(self.saved);
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+impl FlushDenormals {
+    /// Starts flushing.
+    pub fn begin() -> Self {
+        Self { thread: PhantomData }
+    }
+}

@@ -1,0 +1,141 @@
+//! A prepared model: what all its runners share.
+
+use std::env;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex};
+
+use burst_fmq::wait::{Budget, WaitPolicy};
+use burst_kernels::{Isa, Level};
+use burst_model::{Graph, GraphError, RunError, Signature};
+
+use crate::Runner;
+use crate::plan::{Exit, Plan, PlanCache, Program, Tracer};
+
+/// The environment variable that forces an instruction level when [`Options::level`] does not.
+pub const LEVEL_VARIABLE: &str = "BURST_ISA";
+
+/// The default of [`Options::memory_limit`].
+pub const DEFAULT_MEMORY_LIMIT: usize = 1 << 30;
+
+/// How to prepare a model.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// How many threads share the large layers of one run, the calling thread included. Each runner
+    /// starts its own.
+    pub threads: NonZeroUsize,
+    /// The most bytes that a plan may need for its arena and for the constants that it computes.
+    pub memory_limit: usize,
+    /// The instruction level. By default it is the one that [`LEVEL_VARIABLE`] names, or else the best
+    /// that the CPU has.
+    pub level: Option<Level>,
+    /// How worker threads wait between runs.
+    pub wait: WaitPolicy,
+    /// What their polling between runs is charged to.
+    pub budget: Arc<Budget>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let (wait, budget) = (WaitPolicy::default(), Budget::of_process());
+        Self {
+            threads: NonZeroUsize::MIN,
+            memory_limit: DEFAULT_MEMORY_LIMIT,
+            level: None,
+            wait,
+            budget,
+        }
+    }
+}
+
+impl Options {
+    fn isa(&self) -> Result<Isa, PrepareError> {
+        let named = env::var_os(LEVEL_VARIABLE).filter(|name| !name.is_empty());
+        let level = match (self.level, named) {
+            (Some(level), _) => level,
+            (None, Some(name)) => name
+                .to_string_lossy()
+                .parse()
+                .map_err(|cause| PrepareError::Level(format!("{LEVEL_VARIABLE}: {cause}")))?,
+            (None, None) => Level::supported().last().unwrap_or(Level::Portable),
+        };
+        Isa::new(level).ok_or_else(|| {
+            PrepareError::Level(format!("this CPU lacks the instruction level {level}"))
+        })
+    }
+}
+
+/// Why a model could not be prepared.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PrepareError {
+    /// The graph is not valid.
+    #[error(transparent)]
+    Invalid(#[from] GraphError),
+    /// The model needs more than a limit allows; the message names it.
+    #[error("{0}")]
+    Exhausted(String),
+    /// The instruction level that was asked for is unknown, or not available.
+    #[error("{0}")]
+    Level(String),
+}
+
+impl From<RunError> for PrepareError {
+    fn from(error: RunError) -> Self {
+        match error {
+            RunError::Exhausted(cause) => Self::Exhausted(cause),
+            other => Self::Invalid(GraphError::new(other.to_string())),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Prepared {
+    pub signature: Signature,
+    pub program: Program,
+    /// The plan that every call starts with, if their inputs cannot differ in shape or presence.
+    pub first_plan: Option<Arc<Plan>>,
+    /// The other plans. A runner looks here only when it has not got one itself.
+    pub plans: Mutex<PlanCache>,
+    pub wait: WaitPolicy,
+    pub budget: Arc<Budget>,
+}
+
+/// A graph made ready to run. Clones, and all runners, share its plans and packed weights.
+#[derive(Clone, Debug)]
+pub struct Model(Arc<Prepared>);
+
+impl Model {
+    /// Validates a graph and, if its inputs have fixed shapes, plans it.
+    pub fn prepare(graph: Graph, options: &Options) -> Result<Self, PrepareError> {
+        graph.validate()?;
+        let signature = graph.signature();
+        let mut program =
+            Program::new(graph, options.isa()?, options.threads.get(), options.memory_limit);
+        let plans = Mutex::new(PlanCache::new(&program));
+        let mut first_plan = None;
+        if program.has_one_form() {
+            let dims: Vec<_> = signature.inputs.iter().map(|spec| spec.shape.to_fixed()).collect();
+            let plan = Tracer::start(&program, None, None, |index| dims[index].as_deref())?;
+            if matches!(plan.exit, Exit::Finish) {
+                program.forget_nodes();
+            }
+            first_plan = Some(Arc::new(plan));
+        }
+        let (wait, budget) = (options.wait, options.budget.clone());
+        Ok(Self(Arc::new(Prepared { signature, program, first_plan, plans, wait, budget })))
+    }
+
+    /// The model's inputs and outputs.
+    pub fn signature(&self) -> &Signature {
+        &self.0.signature
+    }
+
+    /// The instruction level that its kernels use.
+    pub fn level(&self) -> Level {
+        self.0.program.isa.level()
+    }
+
+    /// A runner with an arena of its own, in its initial state.
+    pub fn runner(&self) -> Result<Runner, RunError> {
+        Runner::new(self.0.clone())
+    }
+}
