@@ -71,7 +71,7 @@ pub fn all() -> Vec<Case> {
         });
     }
     for (hertz, seconds) in [(10_000.0, 0.2), (1000.0, 0.5), (100.0, 2.0), (30.0, 4.0)] {
-        let peers = [Burst, IceoryxEvents, UnixSocket];
+        let peers = [Burst, IceoryxEvents, UnixSocket, Bare];
         cases.push(case(
             &format!("paced-{hertz}"),
             &peers,
