@@ -1,42 +1,69 @@
 //! numpy's `.npy` files.
+//!
+//! The header is read here, as `npyz` overflows on a huge shape.
 
 use std::io;
 
-use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
-
 use crate::{DataType, Tensor};
 
-/// Each type with numpy's letter for its kind.
-const TYPES: [(DataType, TypeChar); 12] = [
-    (DataType::F16, TypeChar::Float),
-    (DataType::F32, TypeChar::Float),
-    (DataType::F64, TypeChar::Float),
-    (DataType::I8, TypeChar::Int),
-    (DataType::I16, TypeChar::Int),
-    (DataType::I32, TypeChar::Int),
-    (DataType::I64, TypeChar::Int),
-    (DataType::U8, TypeChar::Uint),
-    (DataType::U16, TypeChar::Uint),
-    (DataType::U32, TypeChar::Uint),
-    (DataType::U64, TypeChar::Uint),
-    (DataType::Bool, TypeChar::Bool),
+const MAGIC: &[u8] = b"\x93NUMPY";
+
+/// Each type with numpy's name for it, less the byte order.
+const TYPES: [(DataType, &str); 12] = [
+    (DataType::F16, "f2"),
+    (DataType::F32, "f4"),
+    (DataType::F64, "f8"),
+    (DataType::I8, "i1"),
+    (DataType::I16, "i2"),
+    (DataType::I32, "i4"),
+    (DataType::I64, "i8"),
+    (DataType::U8, "u1"),
+    (DataType::U16, "u2"),
+    (DataType::U32, "u4"),
+    (DataType::U64, "u8"),
+    (DataType::Bool, "b1"),
 ];
+
+struct Header<'a> {
+    descr: &'a str,
+    fortran_order: bool,
+    dims: Vec<usize>,
+}
+
+/// Splits a file into its header, a Python dictionary, and its elements.
+fn parse(bytes: &[u8]) -> Option<(Header<'_>, &[u8])> {
+    let (len, rest) = match bytes.strip_prefix(MAGIC)? {
+        [1, _, a, b, rest @ ..] => ([*a, *b, 0, 0], rest),
+        [2 | 3, _, a, b, c, d, rest @ ..] => ([*a, *b, *c, *d], rest),
+        _ => return None,
+    };
+    let (text, elements) = rest.split_at_checked(u32::from_le_bytes(len) as usize)?;
+    let text = std::str::from_utf8(text).ok()?;
+    let field = |key: &str| Some(text.split_once(key)?.1.split_once(':')?.1.trim_start());
+    let sizes = field("shape")?.strip_prefix('(')?.split_once(')')?.0.split(',').map(str::trim);
+    let header = Header {
+        descr: field("descr")?.split(',').next()?.trim_matches(['\'', '"', '}', ' ', '\n']),
+        fortran_order: field("fortran_order")?.starts_with("True"),
+        dims: sizes
+            .filter(|size| !size.is_empty())
+            .map(|size| size.parse().ok())
+            .collect::<Option<_>>()?,
+    };
+    Some((header, elements))
+}
 
 impl Tensor {
     /// Reads the contents of a `.npy` file, in either byte order and either axis order.
-    pub fn from_npy(mut bytes: &[u8]) -> io::Result<Self> {
-        let header = NpyHeader::from_reader(&mut bytes)?;
-        let unsupported =
-            || io::Error::other(format!("type {} is not supported", header.dtype().descr()));
-        let DType::Plain(kind) = header.dtype() else { return Err(unsupported()) };
-        let matches = |(dtype, letter): &(DataType, TypeChar)| {
-            *letter == kind.type_char() && dtype.size() as u64 == kind.size_field()
-        };
-        let (dtype, _) = TYPES.into_iter().find(matches).ok_or_else(unsupported)?;
-        let dims: Vec<usize> = header.shape().iter().map(|&size| size as usize).collect();
-        let mut tensor = Self::from_bytes(dtype, &dims, bytes).map_err(io::Error::other)?;
-        if header.order() == Order::Fortran {
-            for (offset, element) in bytes.chunks(dtype.size()).enumerate() {
+    pub fn from_npy(bytes: &[u8]) -> io::Result<Self> {
+        let (Header { descr, fortran_order, dims }, elements) = parse(bytes)
+            .ok_or_else(|| io::Error::other("it is not a .npy file, or its header is damaged"))?;
+        let name = descr.strip_prefix(['<', '>', '|', '=']);
+        let known = TYPES.into_iter().find(|&(_, known)| Some(known) == name);
+        let (dtype, _) =
+            known.ok_or_else(|| io::Error::other(format!("type {descr:?} is not supported")))?;
+        let mut tensor = Self::from_bytes(dtype, &dims, elements).map_err(io::Error::other)?;
+        if fortran_order {
+            for (offset, element) in elements.chunks(dtype.size()).enumerate() {
                 // The file's fastest axis is the tensor's slowest.
                 let step = |(rest, to): (usize, usize), size: &usize| {
                     (rest / size, to * size + rest % size)
@@ -46,7 +73,7 @@ impl Tensor {
                     .copy_from_slice(element);
             }
         }
-        if kind.endianness() == Endianness::Big {
+        if descr.starts_with('>') {
             tensor.bytes_mut().chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
         }
         Ok(tensor)
@@ -54,16 +81,15 @@ impl Tensor {
 
     /// The contents of a `.npy` file of format 1.0.
     pub fn to_npy(&self) -> Vec<u8> {
-        const MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
-        let letters = TYPES.iter().filter(|(dtype, _)| *dtype == self.dtype());
-        let letter: String = letters.map(|(_, letter)| letter.to_str()).collect();
-        let size = self.dtype().size();
+        let name =
+            TYPES.iter().find(|(dtype, _)| *dtype == self.dtype()).map_or("", |entry| entry.1);
         let shape: String = self.dims().iter().map(|size| format!("{size},")).collect();
-        let fields =
-            format!("{{'descr': '<{letter}{size}', 'fortran_order': False, 'shape': ({shape})}}");
-        // The elements start at a multiple of 64 bytes.
-        let width = (MAGIC.len() + fields.len() + 3).next_multiple_of(64) - MAGIC.len() - 3;
+        let fields = format!("{{'descr': '<{name}', 'fortran_order': False, 'shape': ({shape})}}");
+        // The elements start at a multiple of 64 bytes, after a version, a length and a newline.
+        let fixed = MAGIC.len() + 5;
+        let width = (fixed + fields.len()).next_multiple_of(64) - fixed;
         let header = format!("{fields:width$}\n");
-        [MAGIC, &(header.len() as u16).to_le_bytes(), header.as_bytes(), self.bytes()].concat()
+        [MAGIC, &[1, 0], &(header.len() as u16).to_le_bytes(), header.as_bytes(), self.bytes()]
+            .concat()
     }
 }
