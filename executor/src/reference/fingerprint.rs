@@ -97,3 +97,28 @@ fn long(bytes: &[u8]) -> Word {
     let State { x, y, z, v, w } = state;
     mix(mix(v[0], w[0], factor) + fold(y) * K0 + z, mix(v[1], w[1], factor) + x, factor)
 }
+
+#[cfg(test)]
+mod tests {
+    /// The expected values come from Google's C++ FarmHash, through PyPI's `cityhash` 0.4.
+    #[test]
+    fn each_length_class_matches_farmhash() {
+        let expected = [
+            (4, 0xefc8_3e8c_71df_5af5),
+            (7, 0x1faf_a9ed_d289_ae25),
+            (8, 0xd442_a22f_eec8_439a),
+            (16, 0x0db0_c6c6_cfc9_cc97),
+            (17, 0x33fc_e0be_f0c3_17a9),
+            (32, 0x3ff7_80b3_3fa8_801a),
+            (33, 0x9a5b_1c0f_f4a3_8467),
+            (64, 0x111f_a872_3e25_adca),
+            (65, 0x0366_ab60_67b5_70b1),
+            (128, 0xce22_f72c_75b9_2bbf),
+            (200, 0x723d_3955_8222_6c57),
+        ];
+        for (len, fingerprint) in expected {
+            let bytes: Vec<u8> = (0..len).map(|at| (at * 7 + 1) as u8).collect();
+            assert_eq!(super::fingerprint64(&bytes), fingerprint, "{len} bytes");
+        }
+    }
+}

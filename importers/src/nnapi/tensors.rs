@@ -1,7 +1,7 @@
 //! Operations that rearrange a tensor of any rank.
 
-use burst_model::op::{Axis, PadMode};
-use burst_model::{Op, ValueId};
+use burst_model::op::{Axis, Binary, Compare, PadMode};
+use burst_model::{DataType, Op, ValueId};
 
 use super::Operation;
 use crate::build::compose::{self, SliceMasks};
@@ -33,20 +33,39 @@ pub fn pack(op: &mut Operation) -> Result<ValueId> {
 pub fn split(op: &mut Operation) -> Result<Vec<ValueId>> {
     let (x, axis, parts) = (op.input(0)?, op.int(1)?, op.size(2)?);
     ensure!(parts == op.output_count(), "it has {} outputs, not {parts}", op.output_count());
-    let size = op.g.dim(x, axis).unwrap_or(0);
-    ensure!(size % parts == 0, "an axis of {size} does not make {parts} equal parts");
-    Ok(op.g.node(Op::Split { axis, parts }, &[x])?)
+    // Listing the sizes makes an axis that does not divide an error.
+    let g = &mut *op.g;
+    let each = emit!(g, Binary::Div, g.sizes(x, &[axis])?, parts as f64)?;
+    let sizes = match g.known_list(each) {
+        Some(each) => g.list(&each.repeat(parts)),
+        None => emit!(g, Op::Broadcast, each, [parts as i64])?,
+    };
+    Ok(g.node(Op::Split { axis, parts }, &[x, sizes])?)
 }
 
 pub fn slice(op: &mut Operation) -> Result<ValueId> {
-    let [x, starts, sizes] = op.inputs(0)?;
-    if let (Some(starts), Some(sizes)) = (op.g.known_list(starts), op.g.known_list(sizes)) {
-        for (axis, (start, size)) in (0..).zip(starts.into_iter().zip(sizes)) {
-            let fits = op.g.dim(x, axis).is_none_or(|dim| start + size.max(0) <= dim as i64);
-            ensure!(start >= 0 && size >= -1 && fits, "{size} from {start} is outside axis {axis}");
+    let ([mut x, starts, sizes], g) = (op.inputs(0)?, &mut *op.g);
+    let rank = g.rank(x).or_else(|_| g.list_len(starts, "the number of bounds"))?;
+    if let (Some(first), Some(lengths), Some(dims)) =
+        (g.known_list(starts), g.known_list(sizes), g.spec(x).shape.to_fixed())
+    {
+        ensure!([first.len(), lengths.len()] == [rank; 2], "its lists do not fit rank {rank}");
+        for (axis, (start, size)) in first.into_iter().zip(lengths).enumerate() {
+            let fits = start >= 0 && size >= -1 && start + size.max(0) <= dims[axis] as i64;
+            ensure!(fits, "{size} from {start} is outside axis {axis}");
         }
+        return compose::sized_slice(g, x, starts, sizes);
     }
-    compose::sized_slice(op.g, x, starts, sizes)
+    // A slice would clamp bounds that a call gets wrong. The middle of a split refuses them.
+    let (starts, sizes) = (g.cast(starts, DataType::I64)?, g.cast(sizes, DataType::I64)?);
+    let rests = emit!(g, Op::Select, emit!(g, Compare::Less, sizes, 0.0)?, [0], [-1])?;
+    for axis in 0..rank as i64 {
+        let [start, size, rest] =
+            [starts, sizes, rests].map(|list| emit!(g, take(0), list, [axis]));
+        let parts = emit!(g, Op::Concat { axis: 0 }, start?, size?, rest?)?;
+        x = g.node(Op::Split { axis, parts: 3 }, &[x, parts])?[1];
+    }
+    Ok(x)
 }
 
 pub fn strided_slice(op: &mut Operation) -> Result<ValueId> {
