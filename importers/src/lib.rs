@@ -9,8 +9,11 @@ mod error;
 mod build;
 mod budget;
 pub mod nnapi;
+mod onnx;
 mod prune;
 mod support;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod tflite;
 
 use std::io;
@@ -50,10 +53,12 @@ pub fn support(
 
 fn lower(
     bytes: &[u8],
-    _external: &mut dyn FnMut(&str) -> io::Result<Vec<u8>>,
+    external: &mut dyn FnMut(&str) -> io::Result<Vec<u8>>,
 ) -> error::Result<(GraphBuilder, Answers)> {
     let mut builder = GraphBuilder::new();
-    ensure!(tflite::recognizes(bytes), "the file is not a TFLite model");
-    let answers = tflite::lower(bytes, &mut builder)?;
+    let answers = match tflite::recognizes(bytes) {
+        true => tflite::lower(bytes, &mut builder)?,
+        false => onnx::lower(bytes, external, &mut builder)?,
+    };
     Ok((builder, answers))
 }

@@ -167,3 +167,12 @@ pub fn one_hot(
     let indices = emit!(g, Op::Unsqueeze, g.cast(indices, DataType::I64)?, [axis])?;
     emit!(g, Op::Select, emit!(g, Equal, indices, emit!(g, RESHAPE, positions, along)?)?, on, off)
 }
+
+/// Joins values of one shape along a new axis.
+pub fn stack(g: &mut GraphBuilder, parts: Vec<ValueId>, axis: Axis) -> Result<ValueId> {
+    let parts = parts.into_iter().map(|x| emit!(g, Op::Unsqueeze, x, [axis]));
+    match parts.collect::<Result<Vec<_>>>()?.as_slice() {
+        &[only] => Ok(only),
+        parts => g.apply(Op::Concat { axis }, parts.iter().map(|&part| part.into())),
+    }
+}

@@ -2,7 +2,7 @@
 //! branches on them disappear. Everything larger is left to the planner.
 
 use burst_model::infer::slice_ranges;
-use burst_model::op::{Binary, Compare, Unary};
+use burst_model::op::{Binary, Compare, Reduce, Unary};
 use burst_model::{GraphBuilder, Node, Op, Tensor, ValueId};
 
 use super::{Build, MAX_LIST};
@@ -48,6 +48,13 @@ fn evaluate(g: &GraphBuilder, node: &Node, len: usize) -> Option<Entries> {
             let position = |at: usize| range.start.wrapping_add_signed(at as isize * range.step);
             Some((0..range.len).map(|at| list[position(at)]).collect())
         }
+        Op::Reduce { kind: Reduce::Product, .. } if node.input(1).is_none() => {
+            Some(vec![input(0)?.into_iter().try_fold(1i128, |product, x| product.checked_mul(x?))])
+        }
+        Op::Range => {
+            let (start, step) = ((*input(0)?.first()?)?, (*input(2)?.first()?)?);
+            Some((0..len as i128).map(|at| Some(start + at * step)).collect())
+        }
         Op::Select => {
             let choices = broadcast(0)?.zip(broadcast(1)?.zip(broadcast(2)?));
             Some(choices.map(|(mask, (a, b))| if mask? != 0 { a } else { b }).collect())
@@ -65,7 +72,13 @@ fn evaluate(g: &GraphBuilder, node: &Node, len: usize) -> Option<Entries> {
 
 fn entries(g: &GraphBuilder, id: ValueId) -> Option<Entries> {
     let Some(constant) = g.value(id) else {
-        return dimensions(g, g.producer(id).filter(|node| node.op == Op::Shape)?);
+        // A shape with unknown entries, perhaps reordered: its known ones may still be picked.
+        let is_shape = |id| g.producer(id).is_some_and(|node| node.op == Op::Shape);
+        let node = g.producer(id).filter(|_| g.spec(id).shape.rank() == Some(1))?;
+        let reordered = matches!(node.op, Op::Gather { .. })
+            && is_shape(node.input(0)?)
+            && g.value(node.input(1)?).is_some();
+        return evaluate(g, Some(node).filter(|_| is_shape(id) || reordered)?, 0);
     };
     let plain = !constant.dtype().is_float() && g.quantization(id).is_none();
     (plain && constant.dims().len() <= 1 && constant.len() <= MAX_LIST).then(|| {

@@ -7,13 +7,13 @@ mod flatbuffer;
 mod flexbuffer;
 mod layers;
 mod movement;
-mod names;
+pub mod names;
 mod operation;
 mod recurrent;
 mod rules;
 mod schema;
 mod scope;
-mod tensors;
+pub mod tensors;
 
 use std::collections::HashMap;
 

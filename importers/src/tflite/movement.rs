@@ -64,11 +64,8 @@ pub fn concatenation(g: &mut GraphBuilder, op: &Operation) -> Result<ValueId> {
 }
 
 pub fn pack(g: &mut GraphBuilder, op: &Operation) -> Result<ValueId> {
-    let axis = op.options::<PackOptions>()?.axis()?.into();
-    let parts =
-        alike(g, op, 0)?.into_iter().map(|x| Ok(emit!(g, Op::Unsqueeze, x, [axis])?.into()));
-    let parts: Vec<_> = parts.collect::<Result<_>>()?;
-    g.apply(Op::Concat { axis }, parts)
+    let parts = alike(g, op, 0)?;
+    compose::stack(g, parts, op.options::<PackOptions>()?.axis()?.into())
 }
 
 pub fn unpack(g: &mut GraphBuilder, op: &mut Operation) -> Result<Vec<ValueId>> {

@@ -1,5 +1,8 @@
 //! Names of the values of the `BuiltinOperator` and `TensorType` enumerations.
 
+/// The builtin code of every custom operator.
+pub const CUSTOM: i32 = 32;
+
 const BUILTINS: &str = "\
     ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE \
     EMBEDDING_LOOKUP FLOOR FULLY_CONNECTED HASHTABLE_LOOKUP L2_NORMALIZATION L2_POOL_2D \
@@ -46,7 +49,7 @@ pub fn tensor_type(code: i8) -> Option<&'static str> {
     TENSOR_TYPES.split(' ').nth(usize::try_from(code).ok()?)
 }
 
-/// Whether a builtin operator has this name.
-pub fn is_builtin(name: &str) -> bool {
-    BUILTINS.split(' ').any(|builtin| builtin == name)
+/// The code of the builtin operator with this name.
+pub fn builtin_code(name: &str) -> Option<i32> {
+    BUILTINS.split(' ').position(|builtin| builtin == name).map(|code| code as i32)
 }

@@ -16,8 +16,6 @@ use crate::support::Answers;
 
 /// The index of an input that is left out.
 const OMITTED: i32 = -1;
-/// The builtin code of every custom operator.
-const CUSTOM: i32 = 32;
 
 pub struct Scope<'a, 'b> {
     pub file: &'b File<'a>,
@@ -120,8 +118,8 @@ impl<'a, 'b> Scope<'a, 'b> {
         let entry = self.file.codes.get(operator.opcode_index()? as usize, "operator code")?;
         // Old files have only the one-byte field, which new ones cap at 127.
         Ok(match entry.builtin_code()?.max(entry.deprecated_builtin_code()?.into()) {
-            CUSTOM => match String::from_utf8_lossy(entry.custom_code()?) {
-                name if names::is_builtin(&name) => format!("custom {name}").into(),
+            names::CUSTOM => match String::from_utf8_lossy(entry.custom_code()?) {
+                name if names::builtin_code(&name).is_some() => format!("custom {name}").into(),
                 name => name,
             },
             code => {

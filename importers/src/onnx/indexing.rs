@@ -1,0 +1,130 @@
+//! Operators that pick or place elements by index.
+
+use burst_model::infer::resolve_axis;
+use burst_model::op::Binary::{Add, FloorMod, Max, Min, Mul, Sub};
+use burst_model::op::Compare::{Equal, GreaterEqual, Less, LessEqual};
+use burst_model::op::{Axis, Binary, Detection};
+use burst_model::{DataType, GraphBuilder, Op, ValueId};
+
+use super::layout::along;
+use super::node::Node;
+use super::tensors::element_type;
+use crate::build::{Build, RESHAPE, compose, size, take};
+use crate::error::Result;
+
+/// An operation on all the inputs, as ONNX has them.
+pub fn direct(n: &mut Node, op: Op) -> Result<ValueId> {
+    let inputs = (0..n.inputs.len()).map(|position| Ok(n.optional(position)?.into()));
+    let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
+    n.apply(op, inputs)
+}
+
+pub fn gather(n: &mut Node) -> Result<ValueId> {
+    let (x, op) = (n.moved(0)?, take(n.int_or("axis", 0)?));
+    emit!(n, op, n.arrange(&x, &[])?, n.operand(1)?)
+}
+
+pub fn gather_elements(n: &mut Node) -> Result<ValueId> {
+    let axis = n.int_or("axis", 0)?;
+    direct(n, Op::GatherElements { axis })
+}
+
+pub fn gather_nd(n: &mut Node) -> Result<ValueId> {
+    let batch_dims = size(n.int_or("batch_dims", 0)?, "batch_dims")?;
+    direct(n, Op::GatherNd { batch_dims })
+}
+
+fn combine(n: &mut Node) -> Result<Option<Binary>> {
+    let logical = n.moved(0).is_ok_and(|x| n.dtype(x.id) == DataType::Bool);
+    let (add, mul) = if logical { (Max, Min) } else { (Add, Mul) };
+    let choices = [
+        ("none", None),
+        ("add", Some(add)),
+        ("mul", Some(mul)),
+        ("max", Some(Max)),
+        ("min", Some(Min)),
+    ];
+    n.choice("reduction", &choices)
+}
+
+pub fn scatter_elements(n: &mut Node) -> Result<ValueId> {
+    let op = Op::ScatterElements { axis: n.int_or("axis", 0)?, combine: combine(n)? };
+    direct(n, op)
+}
+
+pub fn scatter_nd(n: &mut Node) -> Result<ValueId> {
+    let combine = combine(n)?;
+    direct(n, Op::ScatterNd { combine })
+}
+
+/// `0, 1, ...` along an axis of `x`, shaped to broadcast with it.
+pub fn positions(g: &mut GraphBuilder, x: ValueId, axis: Axis) -> Result<ValueId> {
+    let range = emit!(g, Op::Range, 0.0, g.sizes(x, &[axis])?, 1.0)?;
+    along(g, range, &x.into(), axis)
+}
+
+pub fn tensor_scatter(n: &mut Node) -> Result<ValueId> {
+    let (cache, update, axis) = (n.operand(0)?, n.operand(1)?, n.int_or("axis", -2)?);
+    let mut indices = positions(n, update, axis)?;
+    if let Some(starts) = n.optional(2)? {
+        indices = emit!(n, Add, indices, along(n, starts, &update.into(), 0)?)?;
+    }
+    if n.choice("mode", &[("linear", false), ("circular", true)])? {
+        indices = emit!(n, FloorMod, indices, n.sizes(cache, &[axis])?)?;
+    }
+    let indices = emit!(n, Op::Broadcast, indices, emit!(n, Op::Shape, update)?)?;
+    emit!(n, Op::ScatterElements { axis, combine: None }, cache, indices, update)
+}
+
+pub fn compress(n: &mut Node) -> Result<ValueId> {
+    let kept = emit!(n, RESHAPE, emit!(n, Op::NonZero, n.operand(1)?)?, [-1])?;
+    match n.int("axis")? {
+        Some(axis) => emit!(n, take(axis), n.operand(0)?, kept),
+        None => emit!(n, take(0), emit!(n, RESHAPE, n.operand(0)?, [-1])?, kept),
+    }
+}
+
+pub fn one_hot(n: &mut Node) -> Result<ValueId> {
+    let (indices, depth, values) = (n.operand(0)?, n.operand(1)?, n.operand(2)?);
+    let (indices, depth) = (n.cast(indices, DataType::I64)?, n.cast(depth, DataType::I64)?);
+    let from_end = emit!(n, Add, indices, emit!(n, Op::Squeeze, depth)?)?;
+    let indices = emit!(n, Op::Select, emit!(n, Less, indices, 0.0)?, from_end, indices)?;
+    let values = [emit!(n, take(0), values, [1])?, emit!(n, take(0), values, [0])?];
+    let axis = n.int_or("axis", -1)?;
+    compose::one_hot(n, indices, depth, values, axis)
+}
+
+/// Column less row, for each element of the matrices of `x`.
+fn diagonals(g: &mut GraphBuilder, x: ValueId) -> Result<ValueId> {
+    emit!(g, Sub, positions(g, x, -1)?, positions(g, x, -2)?)
+}
+
+pub fn triangle(n: &mut Node) -> Result<ValueId> {
+    let (x, test) =
+        (n.operand(0)?, if n.int_or("upper", 1)? != 0 { GreaterEqual } else { LessEqual });
+    let (first, dtype) = (n.optional(1)?.unwrap_or_else(|| n.list(&[0])), n.dtype(x));
+    emit!(n, Op::Select, emit!(n, test, diagonals(n, x)?, first)?, x, n.scalar(dtype, 0.0))
+}
+
+pub fn eye_like(n: &mut Node) -> Result<ValueId> {
+    let x = n.operand(0)?;
+    let dtype = n.int("dtype")?.map_or(Ok(n.dtype(x)), element_type)?;
+    let ones = emit!(n, Equal, diagonals(n, x)?, [n.int_or("k", 0)?])?;
+    n.cast(ones, dtype)
+}
+
+pub fn reverse_sequence(n: &mut Node) -> Result<ValueId> {
+    let (x, lengths) = (n.operand(0)?, n.operand(1)?);
+    let (batch, time) = (n.int_or("batch_axis", 1)?, n.int_or("time_axis", 0)?);
+    ensure!(resolve_axis(batch, 2)? != resolve_axis(time, 2)?, "its batch and time axes are one");
+    let (steps, lengths) = (positions(n, x, time)?, along(n, lengths, &x.into(), batch)?);
+    let mirrored = emit!(n, Sub, emit!(n, Sub, lengths, steps)?, 1.0)?;
+    let indices = emit!(n, Op::Select, emit!(n, Less, steps, lengths)?, mirrored, steps)?;
+    let indices = emit!(n, Op::Broadcast, indices, emit!(n, Op::Shape, x)?)?;
+    emit!(n, Op::GatherElements { axis: time }, x, indices)
+}
+
+pub fn non_max_suppression(n: &mut Node) -> Result<ValueId> {
+    let centered = n.flag("center_point_box")?;
+    direct(n, Op::Detection(Detection::NonMaxSuppression { centered }))
+}

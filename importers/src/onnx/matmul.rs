@@ -1,0 +1,72 @@
+//! Matrix products.
+
+use burst_model::op::Binary::Add;
+use burst_model::{Op, ValueId};
+
+use super::elementwise::scaled;
+use super::layout::Laid;
+use super::node::Node;
+use crate::build::{Build, RESHAPE};
+use crate::error::Result;
+
+/// The matrices of an operand, and whether they are stored transposed.
+fn matrices(n: &mut Node, x: &Laid) -> Result<(ValueId, bool)> {
+    if let Some((batch, &[first, second])) = x.order.split_last_chunk()
+        && batch.iter().copied().eq(0..batch.len())
+        && first > second
+    {
+        return Ok((x.id, true));
+    }
+    Ok((n.arrange(x, &[])?, false))
+}
+
+/// Calls `product` on the first two inputs, with a vector made a matrix and its axis dropped after.
+pub fn with_vectors(
+    n: &mut Node,
+    product: impl FnOnce(&mut Node, Laid, Laid) -> Result<ValueId>,
+) -> Result<ValueId> {
+    let (mut operands, mut added) = ([n.laid(0)?, n.laid(1)?], Vec::new());
+    for (operand, axis) in operands.iter_mut().zip([-2, -1]) {
+        if n.spec(operand.id).shape.rank() == Some(1) {
+            *operand = emit!(n, Op::Unsqueeze, operand.id, [axis])?.into();
+            added.push(axis);
+        }
+    }
+    let [a, b] = operands;
+    let y = product(n, a, b)?;
+    if added.is_empty() { Ok(y) } else { emit!(n, Op::Squeeze, y, added) }
+}
+
+pub fn matmul(n: &mut Node) -> Result<ValueId> {
+    with_vectors(n, |n, a, b| {
+        let ((a, transpose_a), (b, transpose_b)) = (matrices(n, &a)?, matrices(n, &b)?);
+        emit!(n, Op::MatMul { transpose_a, transpose_b }, a, b)
+    })
+}
+
+pub fn gemm(n: &mut Node) -> Result<ValueId> {
+    let (alpha, beta) = (n.float_or("alpha", 1.0)?, n.float_or("beta", 1.0)?);
+    let (a, flip_a, flip_b) = (n.laid(0)?, n.flag("transA")?, n.flag("transB")?);
+    let flip_a = flip_a && n.spec(a.id).shape.rank() != Some(1);
+    let mut addend = n.optional(2)?.filter(|_| beta != 0.0);
+    let whole = |factor: f32| n.dtype(a.id).is_float() || factor.fract() == 0.0;
+    refuse_if!(!whole(alpha) || !whole(beta), "it scales integers by a fraction");
+    let y = with_vectors(n, |n, a, b| {
+        let ((a, stored_a), (b, stored_b)) = (matrices(n, &a)?, matrices(n, &b)?);
+        let (transpose_a, transpose_b) = (flip_a != stored_a, flip_b != stored_b);
+        let columns = n.dim(b, if transpose_b { 0 } else { 1 });
+        let is_bias = |c: &mut ValueId| match n.spec(*c).shape.dims() {
+            Some(&[len] | &[Some(1), len]) => {
+                [alpha, beta] == [1.0; 2] && len.is_some() && len == columns
+            }
+            _ => false,
+        };
+        let bias = match addend.take_if(is_bias) {
+            Some(bias) if n.rank(bias)? == 2 => Some(emit!(n, RESHAPE, bias, [-1])?),
+            bias => bias,
+        };
+        emit!(n, Op::MatMul { transpose_a, transpose_b }, a, b, bias)
+    })?;
+    let y = scaled(n, y, alpha)?;
+    addend.map_or(Ok(y), |addend| emit!(n, Add, y, scaled(n, addend, beta)?))
+}

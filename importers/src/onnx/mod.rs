@@ -1,0 +1,56 @@
+//! The ONNX importer.
+
+mod attention;
+mod control;
+mod convolution;
+mod elementwise;
+mod indexing;
+mod layout;
+mod loss;
+mod matmul;
+mod node;
+mod normalization;
+pub mod proto;
+mod quantization;
+mod recurrent;
+mod reduction;
+mod resize;
+mod rules;
+mod scope;
+mod shapes;
+pub mod tensors;
+
+use std::io;
+use std::ops::RangeInclusive;
+
+use burst_model::GraphBuilder;
+use prost::Message;
+
+use self::tensors::Loader;
+use crate::error::Result;
+use crate::support::Answers;
+
+/// The operator sets whose definitions the lowerings follow.
+const OPSETS: RangeInclusive<i64> = 7..=29;
+
+pub fn lower(
+    bytes: &[u8],
+    external: &mut dyn FnMut(&str) -> io::Result<Vec<u8>>,
+    builder: &mut GraphBuilder,
+) -> Result<Answers> {
+    const NEITHER: &str = "the file is neither TFLite nor ONNX, or is truncated or damaged";
+    let model = proto::ModelProto::decode(bytes).map_err(|error| {
+        // The decoder's message lists every enclosing field, and ends with the cause.
+        let message = error.to_string();
+        malformed!("{NEITHER} ({})", message.rsplit(": ").next().unwrap_or_default())
+    })?;
+    let graph = model.graph.as_ref().ok_or_else(|| malformed!("{NEITHER} (it has no graph)"))?;
+    ensure!(!model.opset_import.is_empty(), "{NEITHER} (it names no operator set)");
+    let standard = model.opset_import.iter().find(|set| is_standard(&set.domain));
+    let opset = standard.map_or(*OPSETS.end(), |set| set.version);
+    scope::Scope::new(builder, &mut Loader::new(bytes.len(), external), opset).lower_main(graph)
+}
+
+fn is_standard(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}

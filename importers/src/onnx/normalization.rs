@@ -1,0 +1,191 @@
+//! Normalisations, softmax among them.
+
+use std::sync::Arc;
+
+use burst_model::infer::resolve_axis;
+use burst_model::op::Binary::{Add, Div, Mul, Sub};
+use burst_model::op::Compare::Equal;
+use burst_model::op::Unary::{Rsqrt, Sqrt};
+use burst_model::op::{Axis, Reduce};
+use burst_model::{DataType, Op, Tensor, ValueId};
+
+use super::convolution::{p_norm, spatial};
+use super::layout::{Laid, along};
+use super::node::Node;
+use super::shapes::flattened;
+use super::tensors::element_type;
+use crate::build::compose::{self, keeping};
+use crate::build::{Build, REGROUP, RESHAPE, size};
+use crate::error::Result;
+
+pub fn batch(n: &mut Node) -> Result<Laid> {
+    n.ignore(&["momentum"]);
+    refuse_if!(n.flag("training_mode")? || n.wants(1), "training mode");
+    refuse_if!(n.int_or("spatial", 1)? == 0, "statistics for each position");
+    let (x, epsilon) = (n.laid(0)?, f64::from(n.float_or("epsilon", 1e-5)?));
+    let statistics = [n.operand(1)?, n.operand(2)?, n.operand(3)?, n.operand(4)?];
+    if let Some(y) = fold_into_conv(n, &x, statistics, epsilon) {
+        return Ok(x.with(y?));
+    }
+    let dtype = n.dtype(x.id);
+    let [scale, bias, mean, variance] = statistics.map(|vector| n.cast(vector, DataType::F64));
+    let factor = emit!(n, Mul, scale?, emit!(n, Rsqrt, emit!(n, Add, variance?, epsilon)?)?)?;
+    let offset = emit!(n, Sub, bias?, emit!(n, Mul, mean?, factor)?)?;
+    let (factor, offset) = (n.cast(factor, dtype)?, n.cast(offset, dtype)?);
+    Ok(x.with(per_channel(n, &x, [factor, offset])?))
+}
+
+/// `x * factor + offset`, with one entry of each for each channel.
+fn per_channel(n: &mut Node, x: &Laid, [factor, offset]: [ValueId; 2]) -> Result<ValueId> {
+    let axis = n.rank(x.id)?.min(2) as Axis - 1;
+    let scaled = emit!(n, Mul, x.id, along(n, factor, x, axis)?)?;
+    emit!(n, Add, scaled, along(n, offset, x, axis)?)
+}
+
+/// Repeats the convolution that gave `x` with the normalisation in its weights, if all is constant.
+fn fold_into_conv(
+    n: &mut Node,
+    x: &Laid,
+    statistics: [ValueId; 4],
+    epsilon: f64,
+) -> Option<Result<ValueId>> {
+    let conv = n
+        .producer(x.id)
+        .filter(|node| matches!(node.op, Op::Conv { .. } | Op::ConvTranspose { .. }))?
+        .clone();
+    let foldable = x.order.last() == Some(&1) && n.scope.is_read_once(&n.proto.input[0]);
+    let filter =
+        n.value(conv.input(1)?).filter(|filter| foldable && filter.dtype() == DataType::F32)?;
+    let (filter, channels) = (Arc::clone(filter), Some(filter.dims()[0]).filter(|&len| len > 0)?);
+    let vector = |id| Some(n.value(id).filter(|vector| vector.dims() == [channels])?.to_floats());
+    let [scale, bias, mean, variance] = statistics.map(vector);
+    let (scale, bias, mean, variance) = (scale?, bias?, mean?, variance?);
+    let old_bias = conv.input(2).map_or_else(|| Some(vec![0.0; channels]), vector)?;
+
+    Some(n.scope.loader.budget.spend(filter.bytes().len()).and_then(|()| {
+        let (mut filter, mut offsets) = (Tensor::clone(&filter), Vec::new());
+        let taps = filter.len() / channels;
+        for (at, row) in filter.values_mut::<f32>()?.chunks_exact_mut(taps).enumerate() {
+            let factor = scale[at] / (variance[at] + epsilon).sqrt();
+            row.iter_mut().for_each(|weight| *weight *= factor as f32);
+            offsets.push(((old_bias[at] - mean[at]) * factor + bias[at]) as f32);
+        }
+        let offsets = Tensor::new(&[channels], &offsets)?;
+        emit!(
+            n,
+            conv.op.clone(),
+            conv.input(0),
+            n.constant(filter),
+            n.constant(offsets),
+            conv.input(3)
+        )
+    }))
+}
+
+pub fn instance(n: &mut Node) -> Result<Laid> {
+    let ((x, axes), epsilon) = (spatial(n)?, n.float_or("epsilon", 1e-5)?);
+    let (scale, bias) = (n.operand(1)?, n.operand(2)?);
+    let (scale, bias) = (along(n, scale, &x, 1)?, along(n, bias, &x, 1)?);
+    Ok(x.with(emit!(n, Op::Normalize { axes, epsilon, center: true }, x.id, scale, bias)?))
+}
+
+pub fn group(n: &mut Node) -> Result<ValueId> {
+    n.ignore(&["stash_type"]);
+    let (x, groups) = (n.operand(0)?, n.required_int("num_groups")?);
+    let (vectors, shape) = ([n.operand(1)?, n.operand(2)?], emit!(n, Op::Shape, x)?);
+    let normalize =
+        Op::Normalize { axes: vec![2], epsilon: n.float_or("epsilon", 1e-5)?, center: true };
+    let grouped = emit!(n, normalize, emit!(n, REGROUP, x, [0, groups, -1])?)?;
+    // Scale and bias had one entry a group before they had one a channel.
+    if n.opset() < 21 {
+        return emit!(n, RESHAPE, per_channel(n, &grouped.into(), vectors)?, shape);
+    }
+    let normalized = emit!(n, RESHAPE, grouped, shape)?;
+    per_channel(n, &normalized.into(), vectors)
+}
+
+/// Layer normalisation if `center`, or else RMS normalisation.
+pub fn layer(n: &mut Node, center: bool) -> Result<Vec<Laid>> {
+    let (x, first, epsilon) = (n.operand(0)?, n.int_or("axis", -1)?, n.float_or("epsilon", 1e-5)?);
+    let axes = match first {
+        -1 => vec![-1],
+        _ => Vec::from_iter(resolve_axis(first, n.rank(x)?)? as Axis..n.rank(x)? as Axis),
+    };
+    let (scale, stash) = (n.operand(1)?, element_type(n.int_or("stash_type", 1)?)?);
+    let normalize = Op::Normalize { axes: axes.clone(), epsilon, center };
+    let mut results = vec![emit!(n, normalize, n.cast(x, n.dtype(scale))?, scale, n.optional(2)?)?];
+    if n.wants(1) || n.wants(2) {
+        let x = n.cast(x, stash)?;
+        let [mean, _, variance] = moments(n, x, &axes)?;
+        results.extend([mean, emit!(n, Rsqrt, emit!(n, Add, variance, f64::from(epsilon))?)?]);
+    }
+    Ok(results.into_iter().map(Laid::from).collect())
+}
+
+/// The mean, the deviations from it, and the variance.
+fn moments(n: &mut Node, x: ValueId, axes: &[Axis]) -> Result<[ValueId; 3]> {
+    let mean = emit!(n, keeping(Reduce::Mean), x, axes.to_vec())?;
+    let deviations = emit!(n, Sub, x, mean)?;
+    let squares = emit!(n, Mul, deviations, deviations)?;
+    Ok([mean, deviations, emit!(n, keeping(Reduce::Mean), squares, axes.to_vec())?])
+}
+
+pub fn mean_variance(n: &mut Node) -> Result<Laid> {
+    let (x, epsilon) = (n.laid(0)?, f64::from(n.float_or("epsilon", 1e-9)?));
+    let axes = x.axes(n.ints("axes")?.unwrap_or(&[0, 2, 3]).iter().copied())?;
+    let [_, deviations, variance] = moments(n, x.id, &axes)?;
+    Ok(x.with(emit!(n, Div, deviations, emit!(n, Add, emit!(n, Sqrt, variance)?, epsilon)?)?))
+}
+
+pub fn lp(n: &mut Node) -> Result<Laid> {
+    let x = n.laid(0)?;
+    let axis = x.axis(n.int_or("axis", -1)?)?;
+    let norm = p_norm(n, x.id, |n, powers| emit!(n, keeping(Reduce::Sum), powers, [axis]))?;
+    let norm = emit!(n, Op::Select, emit!(n, Equal, norm, 0.0)?, 1.0, norm)?;
+    Ok(x.with(emit!(n, Div, x.id, norm)?))
+}
+
+pub fn local_response(n: &mut Node) -> Result<Laid> {
+    let (x, width) = (n.laid(0)?, size(n.required_int("size")?, "size")?);
+    ensure!(width > 0, "size cannot be 0");
+    let op = Op::LocalResponseNorm {
+        axis: x.axis(1)?,
+        before: (width - 1) / 2,
+        after: width / 2,
+        bias: n.float_or("bias", 1.0)?,
+        alpha: n.float_or("alpha", 1e-4)? / width as f32,
+        beta: n.float_or("beta", 0.75)?,
+    };
+    Ok(x.with(emit!(n, op, x.id)?))
+}
+
+/// Applies a function along the axis. Before operator set 13, all later axes counted as part of it.
+fn along_axis(
+    n: &mut Node,
+    function: impl Fn(&mut Node, ValueId, Axis) -> Result<ValueId>,
+) -> Result<Laid> {
+    let (x, flattens) = (n.laid(0)?, n.opset() < 13);
+    let axis = n.int_or("axis", if flattens { 1 } else { -1 })?;
+    let is_last =
+        axis == -1 || n.spec(x.id).shape.rank().is_some_and(|rank| rank as Axis - 1 == axis);
+    if is_last || !flattens {
+        return Ok(x.with(function(n, x.id, x.axis(axis)?)?));
+    }
+    let x = n.operand(0)?;
+    let rows = flattened(n, x, axis)?;
+    Ok(emit!(n, RESHAPE, function(n, rows, 1)?, emit!(n, Op::Shape, x)?)?.into())
+}
+
+pub fn softmax(n: &mut Node, log: bool) -> Result<Laid> {
+    along_axis(n, |n, x, axis| emit!(n, Op::Softmax { axis, beta: 1.0, log }, x))
+}
+
+pub fn hardmax(n: &mut Node) -> Result<Laid> {
+    along_axis(n, |n, x, axis| {
+        let best =
+            emit!(n, Op::ArgReduce { axis, largest: true, last: false, keep_dims: false }, x)?;
+        let (depth, dtype) = (n.sizes(x, &[axis])?, n.dtype(x));
+        let values = [1.0, 0.0].map(|value| n.scalar(dtype, value));
+        compose::one_hot(n, best, depth, values, axis)
+    })
+}

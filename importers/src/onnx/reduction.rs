@@ -1,0 +1,82 @@
+//! Reductions, extremes and running totals.
+
+use burst_model::infer::reduced_axes;
+use burst_model::op::{Binary, Reduce, Unary};
+use burst_model::{DataType, Op, ValueId};
+
+use super::layout::Laid;
+use super::node::Node;
+use crate::build::Build;
+use crate::error::Result;
+
+/// What a reduction does to each element first.
+#[derive(Clone, Copy)]
+pub enum Term {
+    Itself,
+    Magnitude,
+    Square,
+}
+
+/// Reduces the terms, then applies `after` to the result.
+pub fn reduce(n: &mut Node, term: Term, kind: Reduce, after: Option<Unary>) -> Result<Laid> {
+    let (keep_dims, none_if_empty) =
+        (n.int_or("keepdims", 1)? != 0, n.flag("noop_with_empty_axes")?);
+    let axes = match n.list_operand(1, "axes")? {
+        Some(axes) if none_if_empty || n.list_len(axes, "the number of axes")? > 0 => Some(axes),
+        _ => none_if_empty.then(|| n.list(&[])),
+    };
+    let known = axes.and_then(|axes| n.known_list(axes));
+    let x = if keep_dims || known.is_some() { n.laid(0)? } else { n.operand(0)?.into() };
+
+    let dtype = n.dtype(x.id);
+    let real = dtype.is_float() || (after.is_none() && kind != Reduce::LogSumExp);
+    let terms = n.cast(x.id, if real { dtype } else { DataType::F64 })?;
+    let terms = match term {
+        Term::Itself => terms,
+        Term::Magnitude => emit!(n, Unary::Abs, terms)?,
+        Term::Square => emit!(n, Binary::Mul, terms, terms)?,
+    };
+    let y = emit!(n, Op::Reduce { kind, keep_dims }, terms, x.axis_list(n, axes)?)?;
+    let y = after.map_or(Ok(y), |function| emit!(n, function, y))?;
+    let y = n.cast(y, dtype)?;
+    if keep_dims { Ok(x.with(y)) } else { without(&x, y, &known.unwrap_or_default()) }
+}
+
+/// A result that is stored as `x` is, less some of its axes.
+fn without(x: &Laid, id: ValueId, axes: &[i64]) -> Result<Laid> {
+    if x.order.is_empty() {
+        return Ok(id.into());
+    }
+    let gone = reduced_axes(x.order.len(), Some(axes))?;
+    let renumbered = |&axis: &usize| gone[..axis].iter().filter(|&&gone| !gone).count();
+    Ok(Laid::new(id, x.order.iter().filter(|&&axis| !gone[axis]).map(renumbered).collect()))
+}
+
+pub fn arg_extreme(n: &mut Node, largest: bool) -> Result<Laid> {
+    let (x, axis, keep_dims) = (n.laid(0)?, n.int_or("axis", 0)?, n.int_or("keepdims", 1)? != 0);
+    let op = Op::ArgReduce {
+        axis: x.axis(axis)?,
+        largest,
+        last: n.flag("select_last_index")?,
+        keep_dims,
+    };
+    let y = emit!(n, op, x.id)?;
+    if keep_dims { Ok(x.with(y)) } else { without(&x, y, &[axis]) }
+}
+
+pub fn top_k(n: &mut Node) -> Result<Vec<Laid>> {
+    n.ignore(&["sorted"]);
+    let x = n.laid(0)?;
+    let k = match n.int("k")? {
+        Some(k) => n.list(&[k]),
+        None => n.operand(1)?,
+    };
+    let (axis, largest) = (x.axis(n.int_or("axis", -1)?)?, n.int_or("largest", 1)? != 0);
+    let results = n.node(Op::TopK { axis, largest, last: false }, &[x.id, k])?;
+    Ok(results.into_iter().map(|id| x.with(id)).collect())
+}
+
+pub fn cumulate(n: &mut Node, product: bool) -> Result<ValueId> {
+    let op = Op::Cumulate { product, exclusive: n.flag("exclusive")?, reverse: n.flag("reverse")? };
+    emit!(n, op, n.operand(0)?, n.operand(1)?)
+}

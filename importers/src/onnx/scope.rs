@@ -1,0 +1,156 @@
+//! Walks one graph, keeping track of which value each name stands for.
+
+use std::collections::{HashMap, HashSet};
+
+use burst_model::{DataType, GraphBuilder, MAX_NESTING, ValueId};
+
+use super::layout::{Laid, Transposes};
+use super::node::Node;
+use super::proto::{GraphProto, NodeProto};
+use super::tensors::{self, Loader};
+use super::{OPSETS, is_standard, rules};
+use crate::build::{Build, typed};
+use crate::error::{Fault, Result};
+use crate::support::Answers;
+
+pub struct Scope<'a, 'b, 'e> {
+    pub g: &'b mut GraphBuilder,
+    pub loader: &'b mut Loader<'e>,
+    pub opset: i64,
+    pub transposes: Transposes,
+    /// A name's value, or why nothing can read it.
+    pub values: HashMap<&'a str, Result<Laid, String>>,
+    /// Names that depend on a refused node.
+    guessed: HashSet<&'a str>,
+    /// How many of this graph's nodes and outputs read each name.
+    readers: HashMap<&'a str, usize>,
+    depth: usize,
+}
+
+impl<'a, 'b, 'e> Scope<'a, 'b, 'e> {
+    pub fn new(g: &'b mut GraphBuilder, loader: &'b mut Loader<'e>, opset: i64) -> Self {
+        let (transposes, values, guessed, readers) = Default::default();
+        Self { g, loader, opset, transposes, values, guessed, readers, depth: 0 }
+    }
+
+    /// An empty scope for a graph inside this one.
+    pub fn nested(&mut self) -> Result<Scope<'a, '_, 'e>> {
+        ensure!(self.depth < MAX_NESTING, "graphs nest deeper than the limit of {MAX_NESTING}");
+        Ok(Scope { depth: self.depth + 1, ..Scope::new(self.g, self.loader, self.opset) })
+    }
+
+    pub fn lower_main(mut self, graph: &'a GraphProto) -> Result<Answers> {
+        // Files of IR version 3 list their weights as inputs too.
+        let weights: HashSet<&str> = graph.initializer.iter().map(|tensor| &*tensor.name).collect();
+        let inputs = graph.input.iter().filter(|input| !weights.contains(&*input.name));
+        for input in inputs.clone() {
+            let declared = tensors::declared(input).and_then(|spec| Ok(self.g.input(spec)?));
+            self.define(&input.name, declared)?;
+        }
+        let answers = self.lower_nodes(graph)?;
+        if !answers.any_refused() {
+            inputs.clone().try_for_each(|input| self.read(&input.name).map(drop))?;
+            for (output, id) in graph.output.iter().zip(self.outputs(graph)?) {
+                self.g.output_named(id, output.name.clone())?;
+            }
+        }
+        Ok(answers)
+    }
+
+    /// Lowers a branch or body whose inputs are defined already, and gives its outputs.
+    pub fn lower_nested(&mut self, graph: &'a GraphProto) -> Result<Vec<ValueId>> {
+        self.lower_nodes(graph)?.into_nested()?;
+        self.outputs(graph)
+    }
+
+    fn outputs(&mut self, graph: &GraphProto) -> Result<Vec<ValueId>> {
+        graph.output.iter().map(|output| self.plain(&self.read(&output.name)?)).collect()
+    }
+
+    /// A value as ONNX has it: in its own order of axes, and with no quantisation attached.
+    pub fn plain(&mut self, x: &Laid) -> Result<ValueId> {
+        let id = self.transposes.arrange(self.g, x, &[])?;
+        self.g.cast(id, self.g.dtype(id))
+    }
+
+    /// Names a value. One that is unsupported is reported by the nodes that read it.
+    fn define(&mut self, name: &'a str, value: Result<ValueId>) -> Result<()> {
+        let value = match value {
+            Ok(id) => Ok(id.into()),
+            Err(Fault::Unsupported(reason)) => Err(reason),
+            Err(fault) => return Err(fault),
+        };
+        self.values.insert(name, value);
+        Ok(())
+    }
+
+    pub fn read(&self, name: &str) -> Result<Laid> {
+        match self.values.get(name) {
+            Some(value) => value.clone().map_err(|reason| unsupported!("{name:?}: {reason}")),
+            None => Err(malformed!("{name:?} is read before anything writes it")),
+        }
+    }
+
+    pub fn is_read_once(&self, name: &str) -> bool {
+        self.readers.get(name) == Some(&1)
+    }
+
+    fn lower_nodes(&mut self, graph: &'a GraphProto) -> Result<Answers> {
+        refuse_if!(!graph.sparse_initializer.is_empty(), "it has sparse weights");
+        for tensor in &graph.initializer {
+            let loaded = self.loader.load(tensor).map(|tensor| self.g.constant(tensor));
+            self.define(&tensor.name, loaded)?;
+        }
+        let read = graph.node.iter().flat_map(|node| &node.input);
+        for name in read.chain(graph.output.iter().map(|output| &output.name)) {
+            *self.readers.entry(name).or_default() += 1;
+        }
+
+        let mut answers = Answers::default();
+        for (index, node) in graph.node.iter().enumerate() {
+            let name = match is_standard(&node.domain) {
+                true => node.op_type.clone(),
+                false => format!("{}.{}", node.domain, node.op_type),
+            };
+            self.g.set_source(index, &name);
+            let guessed = !self.guessed.is_empty()
+                && names_read(node).into_iter().any(|name| self.guessed.contains(name));
+            let results = answers.record(&name, guessed, self.lower_node(&name, node))?;
+            let outputs = node.output.iter().enumerate().filter(|(_, name)| !name.is_empty());
+            for (position, name) in outputs {
+                if guessed || results.is_none() {
+                    self.guessed.insert(name);
+                }
+                // A stand-in lets the nodes after a refused one be judged too.
+                let value = match &results {
+                    Some(results) => results[position].clone(),
+                    None => self.g.input(typed(DataType::F32, None))?.into(),
+                };
+                self.values.insert(name, Ok(value));
+            }
+        }
+        Ok(answers)
+    }
+
+    fn lower_node(&mut self, name: &str, proto: &'a NodeProto) -> Result<Vec<Laid>> {
+        let rule = rules::find(name)?;
+        let (opset, first, last) = (self.opset, OPSETS.start(), OPSETS.end());
+        refuse_if!(!OPSETS.contains(&opset), "operator set {opset} is outside {first} to {last}");
+        let mut node = Node::new(self, proto)?;
+        let results = rule.lower(&mut node)?;
+        node.finish(results.len())?;
+        Ok(results)
+    }
+}
+
+/// The names that a node reads, itself or in the graphs that it holds.
+fn names_read(node: &NodeProto) -> Vec<&str> {
+    let inner = node.attribute.iter().filter_map(|attribute| attribute.g.as_deref());
+    node.input.iter().map(String::as_str).chain(inner.flat_map(names_read_in)).collect()
+}
+
+/// The names that a graph reads, at any depth.
+pub fn names_read_in(graph: &GraphProto) -> Vec<&str> {
+    let outputs = graph.output.iter().map(|output| output.name.as_str());
+    graph.node.iter().flat_map(names_read).chain(outputs).collect()
+}

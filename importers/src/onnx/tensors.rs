@@ -1,0 +1,135 @@
+//! Element types, declarations and constants.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Component, Path};
+
+use burst_model::{DataType, MAX_RANK, Shape, Tensor, TensorSpec};
+
+use super::proto::{TensorProto, ValueInfo};
+use crate::ImportError;
+use crate::budget::Budget;
+use crate::error::{Fault, Result};
+
+/// The element types by their number in `TensorProto.DataType`.
+pub const TYPES: [(i32, DataType); 12] = [
+    (1, DataType::F32),
+    (2, DataType::U8),
+    (3, DataType::I8),
+    (4, DataType::U16),
+    (5, DataType::I16),
+    (6, DataType::I32),
+    (7, DataType::I64),
+    (9, DataType::Bool),
+    (10, DataType::F16),
+    (11, DataType::F64),
+    (12, DataType::U32),
+    (13, DataType::U64),
+];
+
+pub fn element_type(code: impl Into<i64>) -> Result<DataType> {
+    let code = code.into();
+    let kind = match code {
+        8 => "string",
+        14 | 15 => "complex",
+        16 => "bfloat16",
+        17..=20 | 24 => "8-bit float",
+        21..=23 => "4-bit",
+        _ => "unknown",
+    };
+    let known = TYPES.iter().find(|entry| i64::from(entry.0) == code);
+    known.map(|entry| entry.1).ok_or_else(|| unsupported!("element type {code} ({kind})"))
+}
+
+/// The declaration of a graph's input. Symbolic dimensions are unknown.
+pub fn declared(info: &ValueInfo) -> Result<TensorSpec> {
+    let tensor = info.r#type.as_ref().and_then(|kind| kind.tensor_type.as_ref());
+    let tensor = tensor.ok_or_else(|| unsupported!("it is not a tensor"))?;
+    let shape = tensor.shape.as_ref().map_or(Shape::UNKNOWN, |shape| {
+        shape.dim.iter().map(|dim| usize::try_from(dim.dim_value?).ok()).collect()
+    });
+    check_rank(shape.rank().unwrap_or(0))?;
+    Ok(TensorSpec::new(&info.name, element_type(tensor.elem_type)?, shape))
+}
+
+fn check_rank(rank: usize) -> Result<()> {
+    refuse_if!(rank > MAX_RANK, "rank {rank} is above the limit of {MAX_RANK}");
+    Ok(())
+}
+
+/// Reads constants, from the model or from the files that it names.
+pub struct Loader<'e> {
+    pub budget: Budget,
+    external: &'e mut dyn FnMut(&str) -> io::Result<Vec<u8>>,
+    files: HashMap<String, Vec<u8>>,
+}
+
+impl<'e> Loader<'e> {
+    pub fn new(file_len: usize, external: &'e mut dyn FnMut(&str) -> io::Result<Vec<u8>>) -> Self {
+        Self { budget: Budget::new(file_len), external, files: HashMap::new() }
+    }
+
+    pub fn load(&mut self, proto: &TensorProto) -> Result<Tensor> {
+        let (name, dtype) = (&proto.name, element_type(proto.data_type)?);
+        check_rank(proto.dims.len())?;
+        let dims: Option<Vec<usize>> = proto.dims.iter().map(|&dim| dim.try_into().ok()).collect();
+        let (len, dims) = (dims.and_then(|dims| Some((dtype.byte_len(&dims)?, dims))))
+            .ok_or_else(|| malformed!("tensor {name:?} cannot have the shape {:?}", proto.dims))?;
+        let tensor = if proto.data_location == TensorProto::EXTERNAL {
+            let bytes = self.external_bytes(proto, len)?;
+            Tensor::from_bytes(dtype, &dims, bytes)
+        } else if !proto.raw_data.is_empty() {
+            Tensor::from_bytes(dtype, &dims, &proto.raw_data)
+        } else {
+            // Small types are stored one to an integer, and halves by their bits.
+            let (bytes, width): (&[u8], _) = match dtype {
+                DataType::F32 => (bytemuck::cast_slice(&proto.float_data), 4),
+                DataType::F64 => (bytemuck::cast_slice(&proto.double_data), 8),
+                DataType::I64 => (bytemuck::cast_slice(&proto.int64_data), 8),
+                DataType::U32 | DataType::U64 => (bytemuck::cast_slice(&proto.uint64_data), 8),
+                _ => (bytemuck::cast_slice(&proto.int32_data), 4),
+            };
+            let low = bytes.chunks_exact(width).flat_map(|number| &number[..dtype.size()]);
+            Tensor::from_bytes(dtype, &dims, &low.copied().collect::<Vec<u8>>())
+        };
+        let tensor = tensor.map_err(|error| malformed!("tensor {name:?}: {error}"))?;
+        self.budget.spend(len)?;
+        Ok(tensor)
+    }
+
+    fn external_bytes(&mut self, proto: &TensorProto, len: usize) -> Result<&[u8]> {
+        let entry = |key| proto.external_data.iter().find(|entry| entry.key == key);
+        let location = entry("location").map_or("", |entry| &entry.value);
+        let fault = |cause| Fault::Fatal(ImportError::External { path: location.into(), cause });
+        let invalid = |cause: &str| fault(io::Error::new(io::ErrorKind::InvalidData, cause));
+        let number = |key, default| match entry(key) {
+            Some(entry) => {
+                entry.value.parse().map_err(|_| invalid(&format!("its {key} is not a number")))
+            }
+            None => Ok(default),
+        };
+        let (offset, stated_len) = (number("offset", 0)?, number("length", len)?);
+        let path = beneath_model(location)
+            .ok_or_else(|| invalid("it is not beneath the model's folder"))?;
+        if !self.files.contains_key(&path) {
+            let contents = (self.external)(&path).map_err(fault)?;
+            self.budget.add_input(contents.len());
+            self.files.insert(path.clone(), contents);
+        }
+        let file = &self.files[&path];
+        let bytes = file.get(offset..).and_then(|rest| rest.get(..stated_len));
+        bytes.ok_or_else(|| {
+            invalid(&format!("its {} bytes lack {stated_len} at {offset}", file.len()))
+        })
+    }
+}
+
+/// A relative path in its one plain spelling, unless it could lead out of the model's folder.
+fn beneath_model(location: &str) -> Option<String> {
+    let parts = Path::new(location).components().filter(|part| *part != Component::CurDir);
+    let parts = parts.map(|part| match part {
+        Component::Normal(name) => name.to_str().filter(|name| !name.contains('\0')),
+        _ => None,
+    });
+    Some(parts.collect::<Option<Vec<_>>>()?.join("/")).filter(|path| !path.is_empty())
+}
