@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burst_executor::reference::Interpreter;
+use burst_executor::{self as executor, PrepareError};
 use burst_model::{DataType, Graph, RunError, Signature};
 use burst_protocol::control::{self, Format};
 use burst_protocol::{
@@ -10,14 +10,17 @@ use burst_protocol::{
 };
 use serde::de::DeserializeOwned;
 
-use crate::{Backend, Invocation, Model, Runner, Source};
+use crate::{Backend, Invocation, Model, Runner, Source, Status, WaitPolicy};
 
 /// NNAPI's feature level 7 (Android 13) added the last of its operations.
 const FEATURE_LEVEL: u32 = 7;
 
 /// Runs TFLite files, ONNX files, NNAPI operand lists and graphs on the CPU.
 #[derive(Clone, Debug, Default)]
-pub struct CpuBackend {}
+pub struct CpuBackend {
+    /// The executor's threads, memory limit and instruction level.
+    pub options: executor::Options,
+}
 
 impl Backend for CpuBackend {
     fn describe(&self) -> DeviceInfo {
@@ -34,9 +37,18 @@ impl Backend for CpuBackend {
         }
     }
 
-    fn prepare(&self, source: Source<'_>, _: Preference) -> Result<Arc<dyn Model>, Failure> {
+    fn prepare(
+        &self,
+        source: Source<'_>,
+        preference: Preference,
+    ) -> Result<Arc<dyn Model>, Failure> {
         let graph = self.import(source)?;
-        Ok(Arc::new(Prepared(graph.signature(), graph)))
+        let _span = tracing::debug_span!("plan").entered();
+        let mut options = self.options.clone();
+        if preference == Preference::LowPower {
+            options.wait = WaitPolicy::Sleep;
+        }
+        Ok(Arc::new(executor::Model::prepare(graph, &options).map_err(refusal)?))
     }
 
     fn supported_operations(&self, source: Source<'_>) -> Result<Vec<Support>, Failure> {
@@ -85,24 +97,38 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Failure> {
         .map_err(|error| Failure::invalid(format!("invalid model: it cannot be decoded: {error}")))
 }
 
-struct Prepared(Signature, Graph);
-
-impl Model for Prepared {
-    fn signature(&self) -> &Signature {
-        &self.0
-    }
-
-    fn runner(&self) -> Result<Box<dyn Runner>, Failure> {
-        Ok(Box::new(Interpreter::new(self.1.clone()).map_err(Failure::invalid)?))
+fn refusal(error: PrepareError) -> Failure {
+    match error {
+        PrepareError::Invalid(_) => Failure::invalid(error),
+        PrepareError::Exhausted(_) => Failure::new(Status::ResourceExhaustedPersistent, error),
+        _ => Failure::general(error),
     }
 }
 
-impl Runner for Interpreter {
+impl Model for executor::Model {
+    fn signature(&self) -> &Signature {
+        Self::signature(self)
+    }
+
+    fn runner(&self) -> Result<Box<dyn Runner>, Failure> {
+        Ok(Box::new(Self::runner(self)?))
+    }
+}
+
+impl Runner for executor::Runner {
     fn run(&mut self, call: &Invocation<'_>) -> Result<(), RunError> {
         Self::run(self, call)
     }
 
+    fn plan(&mut self, call: &Invocation<'_>) -> Result<(), RunError> {
+        Self::plan(self, call)
+    }
+
     fn reset(&mut self) {
         Self::reset(self);
+    }
+
+    fn warm(&mut self) {
+        Self::warm(self);
     }
 }
