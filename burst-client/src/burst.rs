@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use burst_fmq::fork::Origin;
 use burst_fmq::{Deadline, WaitPolicy};
 use burst_model::{Signature, Tensor};
 use burst_protocol::request::{self, Command, ExecutionId};
@@ -61,6 +62,10 @@ pub struct Burst(Arc<Core>);
 
 struct Core {
     model: Arc<Prepared>,
+    /// These three repeat the model's, so that a call follows no pointer to them.
+    signature: Arc<Signature>,
+    origin: Origin,
+    reconnects: bool,
     options: BurstOptions,
     /// False on the bursts that a model lends out, whose calls each start fresh.
     keeps_state: bool,
@@ -84,10 +89,14 @@ impl Burst {
         model: Arc<Prepared>,
         options: BurstOptions,
         keeps_state: bool,
+        deadline: Deadline,
     ) -> Result<Self> {
         let (cache, keeps_state) = (Arc::default(), keeps_state && model.signature.stateful);
-        let channel = Channel::open(&model, &options, keeps_state, &cache, 0)?;
+        let channel = Channel::open(&model, &options, keeps_state, &cache, 0, deadline)?;
         Ok(Self(Arc::new(Core {
+            signature: Arc::clone(&model.signature),
+            origin: Origin::here(),
+            reconnects: model.device.reconnects(),
             model,
             options,
             keeps_state,
@@ -102,7 +111,7 @@ impl Burst {
     /// The model's inputs and outputs.
     #[inline]
     pub fn signature(&self) -> &Signature {
-        &self.0.model.signature
+        &self.0.signature
     }
 
     /// Runs the model on tensors in its own order, and returns all its outputs.
@@ -176,17 +185,20 @@ impl Burst {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self) -> Result<MutexGuard<'_, Line>> {
-        self.0.model.device.check_origin()?;
-        self.0.line.try_lock().ok_or(Error::Busy)
+        if self.0.origin.is_inherited() {
+            return Err(Error::Forked);
+        }
+        let Some(line) = self.0.line.try_lock() else { return Err(Error::Busy) };
+        Ok(line)
     }
 
     /// As [`Self::lock`], first replacing a dead channel where that is allowed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock_live(&self) -> Result<MutexGuard<'_, Line>> {
         let mut line = self.lock()?;
-        if self.0.model.device.reconnects() && line.channel.is_dead() {
+        if self.0.reconnects && line.channel.is_dead() {
             self.reopen(&mut line.channel)?;
         }
         Ok(line)
@@ -197,7 +209,16 @@ impl Burst {
         let Core { model, options, keeps_state, cache, .. } = &*self.0;
         self.note_abandoned_call();
         // A dying server's rings can close before its socket does; the first try then finds that out.
-        let open = || Channel::open(model, options, *keeps_state, cache, channel.epoch + 1);
+        let open = || {
+            Channel::open(
+                model,
+                options,
+                *keeps_state,
+                cache,
+                channel.epoch + 1,
+                self.setup_deadline(),
+            )
+        };
         *channel =
             open().or_else(
                 |error| if matches!(error, Error::ServerDied) { open() } else { Err(error) },
@@ -206,7 +227,7 @@ impl Burst {
     }
 
     /// Refuses a call that must not be sent, and otherwise gives its deadline.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(&self, deadline: Option<Deadline>) -> Result<Deadline> {
         match deadline {
             _ if self.0.state_lost.load(Relaxed) => Err(Error::StateLost),
@@ -224,7 +245,7 @@ impl Burst {
     }
 
     /// As [`Channel::claim`]. A call that ends unanswered leaves the model's state unknown.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn claim(
         &self,
         channel: &mut Channel,
@@ -283,7 +304,7 @@ impl Burst {
     }
 
     pub(crate) fn shared_signature(&self) -> Arc<Signature> {
-        Arc::clone(&self.0.model.signature)
+        Arc::clone(&self.0.signature)
     }
 
     pub(crate) fn next_execution_id(&self) -> Result<ExecutionId> {

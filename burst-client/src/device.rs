@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use burst_fmq::Deadline;
@@ -15,6 +16,7 @@ use parking_lot::Mutex;
 use crate::connection::{Connection, Remote, unexpected};
 use crate::endpoint::Endpoint;
 use crate::model::Recipe;
+use crate::task::Task;
 use crate::{DEFAULT_TIMEOUT, Error, ModelSource, PrepareOptions, PreparedModel, Result};
 
 /// How to reach a server.
@@ -58,6 +60,7 @@ impl ConnectOptions {
         let server = Server {
             options: self,
             origin: Origin::here(),
+            closed: AtomicBool::new(false),
             current: Mutex::new((endpoint, connection)),
         };
         Ok(Device { server: Arc::new(server), backend: None })
@@ -67,6 +70,7 @@ impl ConnectOptions {
 struct Server {
     options: ConnectOptions,
     origin: Origin,
+    closed: AtomicBool,
     current: Mutex<(Endpoint, Arc<Connection>)>,
 }
 
@@ -183,8 +187,16 @@ impl Device {
         options: &PrepareOptions,
     ) -> Result<Preparing> {
         let (device, source, options) = (self.clone(), source.clone(), *options);
-        let thread = thread::Builder::new().name("burst-prepare".into());
-        Ok(Preparing(thread.spawn(move || device.prepare(&source, &options))?))
+        Ok(Preparing(Task::spawn("burst-prepare", move || device.prepare(&source, &options))?))
+    }
+
+    /// Hangs up now, even if handles remain. Their calls, blocked ones included, fail with
+    /// [`Error::ServerDied`], and nothing reconnects.
+    pub fn close(&self) {
+        if self.check_origin().is_ok() {
+            self.server.closed.store(true, SeqCst);
+            self.server.current.lock().1.link.hang_up();
+        }
     }
 
     fn ask(&self, question: Question) -> Result<Answer> {
@@ -206,7 +218,7 @@ impl Device {
     pub(crate) fn connection(&self) -> Result<Arc<Connection>> {
         self.check_origin()?;
         let (endpoint, connection) = &mut *self.server.current.lock();
-        if connection.link.is_dead() && self.reconnects() {
+        if connection.link.is_dead() && self.reconnects() && !self.server.closed.load(SeqCst) {
             *connection = Connection::open(endpoint, self.server.options.timeout)?;
         }
         Ok(Arc::clone(connection))
@@ -221,7 +233,7 @@ impl std::fmt::Debug for Device {
 
 /// A preparation that is going on in the background.
 #[derive(Debug)]
-pub struct Preparing(JoinHandle<Result<PreparedModel>>);
+pub struct Preparing(Task<PreparedModel>);
 
 impl Preparing {
     /// Whether [`Self::wait`] would return at once.
@@ -231,6 +243,6 @@ impl Preparing {
 
     /// Waits for the outcome.
     pub fn wait(self) -> Result<PreparedModel> {
-        self.0.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        self.0.wait()
     }
 }

@@ -18,7 +18,7 @@ use crate::{Error, Result};
 /// What makes the `burst` program serve the socket on its standard input, and exit when it closes.
 pub const PRIVATE_SERVER_ARGS: [&str; 2] = ["serve", "--private"];
 
-const RETRY: Duration = Duration::from_millis(10);
+pub(crate) const RETRY: Duration = Duration::from_millis(10);
 const TIME_TO_EXIT: Duration = Duration::from_secs(1);
 
 pub(crate) enum Endpoint {

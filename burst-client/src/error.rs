@@ -26,7 +26,7 @@ pub enum Error {
     /// `persistent` if the work had not begun by then.
     #[error("the deadline passed")]
     DeadlineMissed { persistent: bool },
-    #[error("the server has gone")]
+    #[error("the server has gone, or the connection to it was closed")]
     ServerDied,
     #[error("another thread is using this burst")]
     Busy,
@@ -123,6 +123,7 @@ impl From<rustix::io::Errno> for Error {
 }
 
 impl From<burst_fmq::Error> for Error {
+    #[cold]
     fn from(error: burst_fmq::Error) -> Self {
         match error {
             burst_fmq::Error::Full => Self::QueueFull,

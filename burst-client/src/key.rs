@@ -1,6 +1,6 @@
 //! Naming an input or output.
 
-use burst_model::{Element, TensorSpec};
+use burst_model::{DataType, Element, TensorSpec};
 
 use crate::{Error, Result};
 
@@ -24,20 +24,29 @@ impl Key for &str {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn find(key: impl Key, specs: &[TensorSpec]) -> Result<usize> {
-    key.position(specs).ok_or_else(|| {
-        let names = Vec::from_iter(specs.iter().map(|spec| &spec.name));
-        Error::invalid(format!("there is no tensor {key:?} among {names:?}"))
-    })
+    key.position(specs).ok_or_else(|| missing(&key, specs))
 }
 
 /// As [`find`], for a tensor that must be stored as `T`.
-#[inline]
+#[inline(always)]
 pub(crate) fn find_typed<T: Element>(key: impl Key, specs: &[TensorSpec]) -> Result<usize> {
     let index = find(key, specs)?;
     if specs[index].dtype.is_stored_as::<T>() {
-        return Ok(index);
+        Ok(index)
+    } else {
+        Err(mistyped(&specs[index], T::DTYPE))
     }
-    Err(Error::invalid(format!("tensor {} does not hold {}", specs[index], T::DTYPE)))
+}
+
+#[cold]
+fn missing(key: &dyn std::fmt::Debug, specs: &[TensorSpec]) -> Error {
+    let names = Vec::from_iter(specs.iter().map(|spec| &spec.name));
+    Error::invalid(format!("there is no tensor {key:?} among {names:?}"))
+}
+
+#[cold]
+fn mistyped(spec: &TensorSpec, wanted: DataType) -> Error {
+    Error::invalid(format!("tensor {spec} does not hold {wanted}"))
 }

@@ -22,12 +22,14 @@ mod endpoint;
 mod error;
 mod execution;
 mod key;
+mod link;
 mod memory;
 mod model;
 mod notifier;
 mod one_shot;
 mod operands;
 mod source;
+mod task;
 
 pub use burst::{Burst, BurstOptions, DEFAULT_TIMEOUT, Readiness};
 pub use burst_fmq::{Access, Deadline, WaitPolicy};

@@ -71,12 +71,9 @@ impl Recipe {
         let remote = device.connection()?.reserve();
         let link = &remote.connection.link;
         let deadline = options.deadline.unwrap_or_else(|| Deadline::after(DEFAULT_TIMEOUT));
-        if deadline.has_passed() {
-            return Err(Error::DeadlineMissed { persistent: true });
-        }
         let prepare = |format| {
             let PrepareOptions { preference, token, .. } = *options;
-            let (device, deadline) = (device.backend.clone(), link.on_server(deadline));
+            let (device, deadline) = (device.backend.clone(), link.clock.convert(deadline));
             Question::Prepare(Preparation { device, format, token, preference, deadline })
         };
         let (answer, _) = match self {
@@ -144,32 +141,35 @@ impl PreparedModel {
 
     /// Opens a burst, which has its own server thread, scratch memory and model state.
     pub fn burst_with(&self, options: &BurstOptions) -> Result<Burst> {
-        Burst::open(Arc::clone(&self.prepared), *options, true)
+        Burst::open(Arc::clone(&self.prepared), *options, true, Deadline::after(DEFAULT_TIMEOUT))
     }
 
     /// Runs a request and waits for it.
     pub fn execute(&self, request: Request<'_>) -> Result<Outputs> {
-        self.lease()?.burst.execute(request)
+        self.lease(&request)?.burst.execute(request)
     }
 
     /// Starts a request. The handle can be polled, waited for or awaited.
     pub fn submit<'a>(&self, request: Request<'a>) -> Result<Pending<'a>> {
-        Pending::start(self.lease()?, request)
+        Pending::start(self.lease(&request)?, request)
     }
 
     /// Checks a request now, and runs it when all the fences have signalled.
     ///
     /// Every output's shape must be fully given, by the model or the request.
     pub fn submit_fenced<'a>(&self, request: Request<'a>, fences: Fences) -> Result<Fenced<'a>> {
-        Fenced::start(self.lease()?, request, fences)
+        Fenced::start(self.lease(&request)?, request, fences)
     }
 
-    fn lease(&self) -> Result<Lease> {
+    fn lease(&self, request: &Request<'_>) -> Result<Lease> {
         self.prepared.device.check_origin()?;
+        let deadline = || request.deadline.unwrap_or_else(|| Deadline::after(DEFAULT_TIMEOUT));
         let idle = self.idle.lock().pop();
         let burst = match idle {
             Some(burst) => burst,
-            None => Burst::open(Arc::clone(&self.prepared), BurstOptions::default(), false)?,
+            None => {
+                Burst::open(Arc::clone(&self.prepared), BurstOptions::default(), false, deadline())?
+            }
         };
         Ok(Lease { burst, idle: Some(Arc::clone(&self.idle)) })
     }

@@ -43,6 +43,12 @@ pub struct Timing {
     pub in_driver: Duration,
 }
 
+/// The whole packet of a success with no shapes and no timing.
+#[inline]
+pub fn plain_success(sequence: Sequence) -> Datum {
+    Datum::new(tag::SHORT, 0, sequence, 0, 0)
+}
+
 /// The answer to one packet.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Reply {
@@ -86,7 +92,7 @@ impl Reply {
     pub fn encode(&self, sequence: Sequence, packet: &mut Vec<Datum>) {
         packet.clear();
         if self.is_plain_success() {
-            packet.push(Datum::new(tag::SHORT, 0, sequence, 0, 0));
+            packet.push(plain_success(sequence));
         } else {
             self.encode_full(sequence, packet);
         }

@@ -22,8 +22,8 @@ use crate::{Model, credentials};
 
 /// Each question has a thread while it is being answered.
 const MAX_QUESTIONS: u64 = 256;
-/// Notes that bursts have not read yet.
-const MAX_NOTE_BYTES: u64 = 256 << 20;
+/// Reusable requests that bursts keep, and notes that they have not read yet.
+const MAX_REQUEST_BYTES: u64 = 256 << 20;
 
 pub(crate) struct Quotas {
     pub bursts: Arc<Quota>,
@@ -32,7 +32,8 @@ pub(crate) struct Quotas {
     pub slots: Arc<Quota>,
     pub mapped_bytes: Arc<Quota>,
     pub questions: Arc<Quota>,
-    pub note_bytes: Arc<Quota>,
+    pub request_bytes: Arc<Quota>,
+    pub model_bytes: Arc<Quota>,
 }
 
 #[derive(Clone)]
@@ -70,7 +71,8 @@ impl Client {
             slots: Quota::new("slots", limits.slots),
             mapped_bytes: Quota::new("mapped_bytes", limits.mapped_bytes),
             questions: Quota::new("unanswered questions", MAX_QUESTIONS),
-            note_bytes: Quota::new("unread bytes", MAX_NOTE_BYTES),
+            request_bytes: Quota::new("bytes of stored requests", MAX_REQUEST_BYTES),
+            model_bytes: Quota::new("model_bytes", limits.model_bytes),
         };
         Self { server, socket, user, quotas, sending: Mutex::new(()), holdings: Mutex::default() }
     }

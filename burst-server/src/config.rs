@@ -59,7 +59,7 @@ pub struct Limits {
     pub slots: u64,
     /// Bytes of one connection's memories, rings and driver buffers.
     pub mapped_bytes: u64,
-    /// Bytes of one model, with its external files.
+    /// Bytes of the models that one connection is preparing, with their external files.
     pub model_bytes: u64,
     /// Bytes of one user's compilation cache; the oldest entries make room.
     pub cache_bytes: u64,

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::client::{Client, attached};
 use crate::compilation_cache::Entry;
-use crate::quota::{Charge, Quota, system_refused};
+use crate::quota::{Charge, system_refused};
 use crate::{Backend, Model, Source};
 
 pub(crate) fn prepare(
@@ -72,15 +72,13 @@ pub(crate) fn supported_operations(
 struct Reader<'a> {
     client: &'a Client,
     id: Id,
-    quota: Arc<Quota>,
     charges: Vec<Charge>,
     external_files: Vec<(String, blake3::Hash)>,
 }
 
 impl<'a> Reader<'a> {
     fn new(client: &'a Client, id: Id) -> Self {
-        let quota = Quota::new("model_bytes", client.server.config.limits.model_bytes);
-        Self { client, id, quota, charges: Vec::new(), external_files: Vec::new() }
+        Self { client, id, charges: Vec::new(), external_files: Vec::new() }
     }
 
     fn copy(&mut self, descriptor: OwnedFd) -> Result<Vec<u8>, Failure> {
@@ -90,7 +88,7 @@ impl<'a> Reader<'a> {
         if !metadata.is_file() {
             return Err(Failure::invalid("the model is not a regular file"));
         }
-        self.charges.push(self.quota.charge(metadata.len())?);
+        self.charges.push(self.client.quotas.model_bytes.charge(metadata.len())?);
         let mut bytes = bytemuck::allocation::try_zeroed_vec(metadata.len() as usize)
             .map_err(|()| system_refused("copy the model", "out of memory"))?;
         file.read_exact_at(&mut bytes, 0).map_err(unreadable)?;

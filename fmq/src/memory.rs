@@ -190,7 +190,8 @@ fn map(
     }
     let mut options = MmapOptions::new();
     options.offset(offset).len(len as usize);
-    if touch {
+    // Touching a hole would allocate it at this process's expense, not its owner's.
+    if touch && (stat.st_blocks as u64).saturating_mul(512) >= size {
         options.populate();
     }
     Ok(match access {

@@ -1,9 +1,9 @@
 //! Atomics and the futex. Under `--cfg loom` they are models, so that the shipped code is checked.
 
 #[cfg(loom)]
-pub(crate) use {loom::sync::atomic, model::Futex};
+pub(crate) use {loom::sync::atomic, model::Futex, model::current_cpu};
 #[cfg(not(loom))]
-pub(crate) use {real::Futex, std::sync::atomic};
+pub(crate) use {real::Futex, real::current_cpu, std::sync::atomic};
 
 #[cfg(not(loom))]
 mod real {
@@ -14,6 +14,13 @@ mod real {
     use rustix::thread::futex::{self, Flags};
 
     use crate::clock::{Deadline, timespec};
+
+    /// Through libc, since rustix makes a system call for this on aarch64.
+    #[allow(unsafe_code)]
+    pub(crate) fn current_cpu() -> u32 {
+        // SAFETY: it takes no arguments and only returns a number.
+        unsafe { libc::sched_getcpu() }.max(0) as u32
+    }
 
     #[derive(Debug, Default)]
     #[repr(transparent)]
@@ -48,6 +55,11 @@ mod model {
     use loom::sync::{Condvar, Mutex};
 
     use crate::clock::Deadline;
+
+    /// Every run of a model must take the same steps.
+    pub(crate) fn current_cpu() -> u32 {
+        0
+    }
 
     /// Has no timer, so a lost wake-up shows as a deadlock.
     #[derive(Debug, Default)]

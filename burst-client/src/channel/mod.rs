@@ -11,7 +11,7 @@ use burst_fmq::wait::{Budget, Waiter};
 use burst_fmq::{Consumer, Deadline, Producer, WaitPolicy};
 use burst_protocol::control::{Answer, BurstSetup, ClientMessage, Note, Question};
 use burst_protocol::request::{self, Command, ExecutionId};
-use burst_protocol::result::Fit;
+use burst_protocol::result::{self, Fit};
 use burst_protocol::{Datum, Preference, Sequence};
 use parking_lot::Mutex;
 pub(crate) use port::Port;
@@ -19,10 +19,11 @@ use rustix::net::RecvFlags;
 use ticket::{Delivery, Sent};
 pub(crate) use ticket::{FixedDims, Ticket, output_shape};
 
-use crate::connection::{Link, Remote, unexpected};
+use crate::connection::{Remote, unexpected};
+use crate::link::{Link, ServerClock};
 use crate::memory::{Exclusive, MemoryCache};
 use crate::model::Prepared;
-use crate::{BurstOptions, DEFAULT_TIMEOUT, Error, Result};
+use crate::{BurstOptions, Error, Result};
 
 pub(crate) struct Channel {
     /// Counts the channels that its burst has had before.
@@ -31,6 +32,7 @@ pub(crate) struct Channel {
     requests: Producer<Datum>,
     results: Consumer<Datum>,
     port: Arc<Port>,
+    clock: ServerClock,
     sent: u64,
     /// Where to leave the reply to each unanswered call, oldest first.
     unanswered: VecDeque<Arc<Mutex<Delivery>>>,
@@ -51,7 +53,7 @@ pub(crate) struct Definition {
 
 impl Drop for Definition {
     fn drop(&mut self) {
-        let _ = self.link.send(&ClientMessage::Note(self.burst, Note::Forget(self.id)), &[]);
+        self.link.notify(ClientMessage::Note(self.burst, Note::Forget(self.id)));
     }
 }
 
@@ -62,6 +64,7 @@ impl Channel {
         keeps_state: bool,
         cache: &Arc<MemoryCache>,
         epoch: u64,
+        deadline: Deadline,
     ) -> Result<Self> {
         let prepared = model.remote()?;
         let (requests, request_ring) = Producer::create(options.request_capacity)?;
@@ -86,16 +89,11 @@ impl Channel {
             priority,
         };
         let rings = [request_ring.memory.as_fd(), result_ring.memory.as_fd()];
-        let doorbell = match link.ask(
-            remote.id,
-            Question::OpenBurst(setup),
-            &rings,
-            None,
-            Deadline::after(DEFAULT_TIMEOUT),
-        )? {
-            (Answer::Burst, doorbell) => doorbell.ok_or(rustix::io::Errno::MFILE)?,
-            (other, _) => return Err(unexpected(other)),
-        };
+        let doorbell =
+            match link.ask(remote.id, Question::OpenBurst(setup), &rings, None, deadline)? {
+                (Answer::Burst, doorbell) => doorbell.ok_or(rustix::io::Errno::MFILE)?,
+                (other, _) => return Err(unexpected(other)),
+            };
         cache.report_frees_to(link, remote.id);
 
         // Filled once, so that their pages exist before the first call.
@@ -111,6 +109,7 @@ impl Channel {
             requests,
             results,
             port,
+            clock: link.clock,
             sent: 0,
             unanswered,
             outgoing,
@@ -142,14 +141,48 @@ impl Channel {
         deadline: Deadline,
         ticket: &mut Ticket,
     ) -> Result<()> {
+        let (_, woke_server) = self.write_run(execution, deadline)?;
+        self.record(woke_server, deadline, ticket);
+        Ok(())
+    }
+
+    /// As [`Self::send_run`], but returns true if the call has succeeded within a moment.
+    ///
+    /// That is the usual case, and it is kept to few instructions and cache lines: a caller that has
+    /// slept since its last call finds all of them cold.
+    #[inline(always)]
+    pub fn send_run_and_glance(
+        &mut self,
+        execution: ExecutionId,
+        deadline: Deadline,
+        ticket: &mut Ticket,
+    ) -> Result<bool> {
+        let (sequence, woke_server) = self.write_run(execution, deadline)?;
+        if self.unanswered.is_empty()
+            && self.results.glance() == Some(result::plain_success(sequence))
+        {
+            self.results.peek(1)?.commit();
+            self.sent += 1;
+            ticket.delivery.reply.clear();
+            return Ok(true);
+        }
+        self.record(woke_server, deadline, ticket);
+        Ok(false)
+    }
+
+    #[inline(always)]
+    fn write_run(
+        &mut self,
+        execution: ExecutionId,
+        deadline: Deadline,
+    ) -> Result<(Sequence, bool)> {
         let sequence = self.admit()?;
         let rung = self.requests.write(&[request::run(
             sequence,
             execution,
-            self.link().on_server(deadline),
+            self.clock.convert(deadline),
         )])?;
-        self.record(rung.sleeper, deadline, ticket);
-        Ok(())
+        Ok((sequence, rung.sleeper))
     }
 
     /// Sends any command, made from the deadline on the server's clock.
@@ -161,13 +194,13 @@ impl Channel {
         ticket: &mut Ticket,
     ) -> Result<()> {
         let sequence = self.admit()?;
-        let command = command(self.link().on_server(deadline));
+        let command = command(self.clock.convert(deadline));
         request::encode(sequence, command, request, &mut self.outgoing).map_err(Error::invalid)?;
         if self.outgoing.len() > self.requests.capacity() {
             // The marker must be sure of its place before the packet goes.
             self.requests.reserve(1)?;
             let note = Note::Packet(Datum::to_bytes(&self.outgoing).into());
-            self.link().send(&ClientMessage::Note(self.remote.id, note), &[])?;
+            self.link().send_by(deadline, &ClientMessage::Note(self.remote.id, note), &[])?;
             self.outgoing = vec![Datum::detour(sequence)];
         }
         let rung = self.requests.write(&self.outgoing)?;
@@ -195,7 +228,7 @@ impl Channel {
     }
 
     /// The number of the next call, if there is room for one.
-    #[inline]
+    #[inline(always)]
     fn admit(&mut self) -> Result<Sequence> {
         if self.broken {
             return Err(Error::ServerDied);
@@ -206,7 +239,6 @@ impl Channel {
         Ok((self.sent + 1) as Sequence)
     }
 
-    #[inline]
     fn record(&mut self, woke_server: bool, deadline: Deadline, ticket: &mut Ticket) {
         self.sent += 1;
         self.unanswered.push_back(Arc::clone(&ticket.parking));
@@ -222,7 +254,7 @@ impl Channel {
     /// Moves a call's reply into its ticket, and says whether it has come. An error ends the call.
     #[inline]
     pub fn claim(&mut self, ticket: &mut Ticket, block: bool) -> Result<bool> {
-        let sent = ticket.sent.take().ok_or(Error::NoResult)?;
+        let Some(sent) = ticket.sent.take() else { return Err(Error::NoResult) };
         ticket.may_be_running = false;
         if sent.epoch != self.epoch {
             return Err(Error::ServerDied);
@@ -258,6 +290,7 @@ impl Channel {
     }
 
     /// Leaves the oldest reply for its caller.
+    #[inline(never)]
     fn park_next(&mut self, wait: Option<Deadline>) -> Result<bool> {
         let Some(parking) = self.unanswered.front().cloned() else { return Ok(false) };
         self.receive(&mut parking.lock(), wait)

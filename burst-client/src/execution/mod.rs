@@ -121,9 +121,15 @@ impl Execution {
     pub fn output_bytes(&self, key: impl Key) -> Result<&[u8]> {
         let index = find(key, &self.signature().outputs)?;
         let (port, sides) = (own(&self.layout.outputs[index])?, self.last_result()?);
-        if !port.is_open {
-            return self.memory.bytes(port.offset(sides), port.len);
+        if port.is_open {
+            self.open_output(index, port, sides)
+        } else {
+            self.memory.bytes(port.offset(sides), port.len)
         }
+    }
+
+    #[inline(never)]
+    fn open_output(&self, index: usize, port: &Port, sides: Sides) -> Result<&[u8]> {
         let (_, len) = self.ticket.shape(self.signature(), index)?;
         match self.ticket.spill(index) {
             Some(spill) => spill.bytes(0, len),
@@ -227,40 +233,40 @@ impl Execution {
         Ok(())
     }
 
-    #[inline]
     fn call(&mut self, deadline: Option<Deadline>) -> Result<()> {
         self.check_not_in_flight()?;
         self.result = None;
         let mut line = self.burst.lock_live()?;
         if line.channel.epoch != self.defined.epoch || !self.ticket.delivery.spills.is_empty() {
             drop(line);
-            self.refresh()?;
-            line = self.burst.lock()?;
+            return self.refresh_and_call(deadline);
         }
-        self.defined.send(
-            &self.burst,
-            &mut line.channel,
-            self.sides,
-            deadline,
-            &mut self.ticket,
-        )?;
+        let (id, deadline) = (self.defined.id(self.sides), self.burst.admit(deadline)?);
+        if line.channel.send_run_and_glance(id, deadline, &mut self.ticket)? {
+            self.prefetch();
+            drop(line);
+            self.succeed();
+            return Ok(());
+        }
         let claimed = self.burst.claim(&mut line.channel, &mut self.ticket, true);
-        self.prefetch();
         drop(line);
         self.conclude(claimed.map(drop))
     }
 
-    #[inline]
+    #[cold]
+    fn refresh_and_call(&mut self, deadline: Option<Deadline>) -> Result<()> {
+        self.refresh()?;
+        self.call(deadline)
+    }
+
     fn start(&mut self, deadline: Option<Deadline>) -> Result<()> {
         self.check_not_in_flight()?;
         self.result = None;
-        self.defined.send(
-            &self.burst,
-            &mut self.burst.lock()?.channel,
-            self.sides,
-            deadline,
-            &mut self.ticket,
-        )
+        let channel = &mut self.burst.lock()?.channel;
+        if channel.epoch != self.defined.epoch {
+            return Err(Error::ServerDied);
+        }
+        channel.send_run(self.defined.id(self.sides), self.burst.admit(deadline)?, &mut self.ticket)
     }
 
     #[inline]
@@ -272,12 +278,11 @@ impl Execution {
         if matches!(claimed, Ok(false)) {
             return Ok(false);
         }
-        self.prefetch();
         self.conclude(claimed.map(drop)).map(|()| true)
     }
 
     /// The caller is about to read the outputs and then write the inputs; both can be on their way.
-    #[inline]
+    #[inline(always)]
     fn prefetch(&self) {
         for (ports, access) in
             [(&self.layout.outputs, Access::ReadOnly), (&self.layout.inputs, Access::ReadWrite)]
@@ -288,16 +293,22 @@ impl Execution {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn conclude(&mut self, claimed: Result<()>) -> Result<()> {
+        self.prefetch();
         if std::mem::take(&mut self.ticket.may_be_running) {
             self.move_to_spare_inputs()?;
         }
         claimed?;
         self.ticket.outcome()?;
+        self.succeed();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn succeed(&mut self) {
         self.result = Some(self.sides);
         self.sides.turned ^= self.feeds_back;
-        Ok(())
     }
 
     /// The spares are free: any earlier call on them has been answered, since this one was next.
@@ -319,24 +330,15 @@ impl Execution {
     #[inline]
     fn last_result(&self) -> Result<Sides> {
         self.check_not_in_flight()?;
-        self.result.ok_or(Error::NoResult)
+        let Some(sides) = self.result else { return Err(Error::NoResult) };
+        Ok(sides)
     }
 }
 
 impl Defined {
     #[inline]
-    fn send(
-        &self,
-        burst: &Burst,
-        channel: &mut Channel,
-        sides: Sides,
-        deadline: Option<Deadline>,
-        ticket: &mut Ticket,
-    ) -> Result<()> {
-        if channel.epoch != self.epoch {
-            return Err(Error::ServerDied);
-        }
-        channel.send_run(self.definitions[sides.index()].id, burst.admit(deadline)?, ticket)
+    fn id(&self, sides: Sides) -> wire::ExecutionId {
+        self.definitions[sides.index()].id
     }
 }
 

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::Memory;
-use crate::connection::Link;
+use crate::link::Link;
 
 #[derive(Default)]
 pub(crate) struct MemoryCache(Mutex<Slots>);
@@ -117,7 +117,7 @@ impl Drop for Entry {
         let (link, burst) = slots.server.clone();
         drop(slots);
         if let Some(link) = link.upgrade() {
-            let _ = link.send(&ClientMessage::Note(burst, Note::Free(self.slot)), &[]);
+            link.notify(ClientMessage::Note(burst, Note::Free(self.slot)));
         }
     }
 }

@@ -4,7 +4,7 @@
 //! sends the call, so the server never has to hold or poll a client's descriptors.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::thread::{self, JoinHandle};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use burst_fmq::Deadline;
@@ -16,6 +16,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use super::{Request, Workspace, recycle, take_workspace};
 use crate::channel::Definition;
 use crate::model::Lease;
+use crate::task::Task;
 use crate::{Burst, Error, Outputs, Result};
 
 /// What a fenced call waits for.
@@ -38,7 +39,7 @@ pub struct Fences {
 pub struct Fenced<'a> {
     request: Request<'a>,
     completion: OwnedFd,
-    thread: JoinHandle<Result<Answered>>,
+    task: Task<Answered>,
 }
 
 struct Answered {
@@ -66,7 +67,8 @@ impl<'a> Fenced<'a> {
         let reader = completion.try_clone()?;
 
         let run = move || {
-            fences.wait(deadline)?;
+            let doorbell = Arc::clone(&lease.burst().lock()?.channel.doorbell);
+            fences.wait(&doorbell, deadline)?;
             let fence_wait = launched.elapsed();
             let deadline = fences
                 .timeout_after
@@ -85,15 +87,14 @@ impl<'a> Fenced<'a> {
             drop(reader);
             Ok(Answered { lease, workspace, fence_wait })
         };
-        let thread = thread::Builder::new().name("burst-fence".into()).spawn(run)?;
+        let task = Task::spawn("burst-fence", run)?;
         request.lend_buffers();
-        Ok(Self { request, completion, thread })
+        Ok(Self { request, completion, task })
     }
 
     /// Waits until the call has ended.
     pub fn wait(mut self) -> Result<FencedOutputs> {
-        let joined = self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        let Answered { lease, mut workspace, fence_wait } = joined?;
+        let Answered { lease, mut workspace, fence_wait } = self.task.wait()?;
         let outputs = workspace.finish(lease.burst(), &mut self.request);
         recycle(&mut *lease.burst().lock()?, workspace);
         let outputs = outputs?;
@@ -126,10 +127,11 @@ fn define(
 }
 
 impl Fences {
-    fn wait(&self, deadline: Deadline) -> Result<()> {
-        let mut waiting =
-            Vec::from_iter(self.wait_for.iter().map(|fence| PollFd::new(fence, PollFlags::IN)));
-        while !waiting.is_empty() {
+    fn wait(&self, doorbell: &OwnedFd, deadline: Deadline) -> Result<()> {
+        // With no events asked for, the doorbell reports only the server's end.
+        let mut waiting = vec![PollFd::new(doorbell, PollFlags::empty())];
+        waiting.extend(self.wait_for.iter().map(|fence| PollFd::new(fence, PollFlags::IN)));
+        while waiting.len() > 1 {
             if rustix::io::retry_on_intr(|| {
                 poll(&mut waiting, deadline.remaining_timespec().as_ref())
             })? == 0
@@ -137,8 +139,14 @@ impl Fences {
                 return Err(Error::DeadlineMissed { persistent: true });
             }
             waiting.retain(|fence| !fence.revents().contains(PollFlags::IN));
-            if waiting.iter().any(|fence| !fence.revents().is_empty()) {
-                return Err(Failure::general("a fence that the call waits for has failed").into());
+            match waiting.iter().position(|fence| !fence.revents().is_empty()) {
+                None => {}
+                Some(0) => return Err(Error::ServerDied),
+                Some(_) => {
+                    return Err(
+                        Failure::general("a fence that the call waits for has failed").into()
+                    );
+                }
             }
         }
         Ok(())

@@ -160,7 +160,7 @@ pub struct Request<'a> {
     pub(super) inputs: Vec<Input<'a>>,
     pub(super) outputs: Vec<Output<'a>>,
     pub(super) hints: Vec<Hint>,
-    pub(super) deadline: Option<Deadline>,
+    pub(crate) deadline: Option<Deadline>,
     pub(super) loop_timeout: Duration,
     pub(super) measure: bool,
 }

@@ -19,7 +19,7 @@ pub(super) struct Cache<'a> {
     context: Context<'a>,
     /// The client picks the keys, but quotas bound the collisions that it can cause, in its own thread.
     memories: FxHashMap<Slot, Arc<Pool>>,
-    pub executions: FxHashMap<ExecutionId, (Execution, Charge)>,
+    pub executions: FxHashMap<ExecutionId, (Execution, [Charge; 2])>,
     /// The slots of the pull in progress, with the failure of each that has come and is no good.
     pulling: HashMap<Slot, Option<Failure>>,
     unanswered: usize,

@@ -59,7 +59,7 @@ impl Mailbox {
         descriptor: Option<OwnedFd>,
     ) -> Result<(), Failure> {
         let payload = if let Note::Packet(bytes) = &note { bytes.len() } else { 0 };
-        let charge = client.quotas.note_bytes.charge((size_of::<Mail>() + payload) as u64)?;
+        let charge = client.quotas.request_bytes.charge((size_of::<Mail>() + payload) as u64)?;
         let mail = match note {
             Note::Free(slot) => Mail::Free(slot),
             Note::Forget(execution) => Mail::Forget(execution),

@@ -204,7 +204,9 @@ impl Burst<'_> {
     }
 
     fn define(&mut self, id: ExecutionId, deadline: Deadline) -> Result<(), Failure> {
-        let charge = self.context.client.quotas.executions.charge(1)?;
+        let quotas = &self.context.client.quotas;
+        let bytes = self.packet.len() * size_of::<request::Operand>();
+        let charge = [quotas.executions.charge(1)?, quotas.request_bytes.charge(bytes as u64)?];
         self.bind_incoming(false)?;
         if !self.incoming.binding.uses_driver_buffers {
             self.engine.plan(&self.incoming, deadline)?;

@@ -84,7 +84,7 @@ impl<T: Plain> Consumer<T> {
     }
 
     /// Lends the next `len` elements. They stay in the queue until the commit.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self, len: usize) -> Result<Reading<'_, T>, Error> {
         self.require(len)?;
         Ok(Reading { consumer: self, len })
@@ -107,15 +107,28 @@ impl<T: Plain> Consumer<T> {
         deadline: Deadline,
         mut warm_up: impl FnMut(),
     ) -> Result<(), Error> {
-        loop {
-            self.end.check_interrupt()?;
-            match self.require(len) {
-                Err(Error::Empty) => {}
-                outcome => return outcome,
-            }
+        self.end.check_interrupt()?;
+        let mut found = self.require(len).inspect(|()| self.end.waiter.skip());
+        while found == Err(Error::Empty) {
             let (stamp, seen) = (self.next_stamp(), self.end.limit);
             self.end.wait(deadline, |ring| ring.stamp(stamp).load(Relaxed) > seen, &mut warm_up)?;
+            self.end.check_interrupt()?;
+            found = self.require(len);
         }
+        found
+    }
+
+    /// The next element, if it is there or comes within a moment. It stays in the queue.
+    ///
+    /// This is the first step of [`Self::wait`], for a caller with a fast path of its own. It reads
+    /// no clock, and polls only if the last wait was short.
+    #[inline(always)]
+    pub fn glance(&mut self) -> Option<T> {
+        if self.end.slack() == 0 && !self.end.link.is_inherited() {
+            let (stamp, seen) = (self.end.link.region.stamp(self.next_stamp()), self.end.limit);
+            self.end.waiter.glance(|| stamp.load(Relaxed) > seen);
+        }
+        self.peek(1).ok()?.iter().next()
     }
 
     /// Asks the producer to signal its [doorbell](super::Producer::set_doorbell) on the next write.
@@ -129,7 +142,7 @@ impl<T: Plain> Consumer<T> {
         self.require(1) == Err(Error::Empty)
     }
 
-    #[inline]
+    #[inline(always)]
     fn require(&mut self, len: usize) -> Result<(), Error> {
         self.end.admit(len)?;
         while self.end.slack() < len {
@@ -148,7 +161,7 @@ impl<T: Plain> Consumer<T> {
     }
 
     /// Reads the stamp where the next batch will begin, and says whether it brought news.
-    #[inline]
+    #[inline(always)]
     fn look(&mut self) -> Result<bool, Error> {
         // Acquire: pairs with the Release in `Writing::commit`.
         let published = self.end.link.region.stamp(self.next_stamp()).load(Acquire);
@@ -161,11 +174,18 @@ impl<T: Plain> Consumer<T> {
         }
         let known = end.slack();
         end.limit = published;
-        // The rest of a short batch then arrives in parallel, not line after line.
-        for ahead in known + 1..end.slack().min(known + 16) {
-            end.link.region.prefetch(Layout::<T>::element(end.index(ahead)));
+        if end.slack() > known + 1 {
+            self.prefetch_from(known + 1);
         }
         Ok(true)
+    }
+
+    /// The rest of a short batch then arrives in parallel, not line after line.
+    #[inline(never)]
+    fn prefetch_from(&self, first: usize) {
+        for ahead in first..self.end.slack().min(first + 16) {
+            self.end.link.region.prefetch(Layout::<T>::element(self.end.index(ahead)));
+        }
     }
 }
 
@@ -191,6 +211,6 @@ impl<T: Plain> Reading<'_, T> {
         end.advance(self.len);
         // Release: pairs with the Acquire in `Producer::room`.
         end.link.region.header().consumed.store(end.position, Release);
-        end.link.theirs().bell.ring_quietly();
+        end.link.theirs().bell.ring();
     }
 }

@@ -15,6 +15,9 @@ use crate::{Deadline, Error, SetupError};
 const INTERRUPTED: u32 = 1;
 const CLOSED: u32 = 2;
 
+/// After this many, a sleeper is left to its backstop timer.
+const MAX_WAKES: usize = 200;
+
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Role {
     Producer,
@@ -83,7 +86,10 @@ impl Link {
         // Pairs with the fence in `Bell::sleep`: it sees the signal, or we see that it sleeps.
         fence(SeqCst);
         // One wake is not enough: a peer can rewrite the futex word just before the sleeper checks it.
-        while self.asleep.load(Relaxed) != 0 && self.signals.load(Relaxed) & signal != 0 {
+        for _ in 0..MAX_WAKES {
+            if self.asleep.load(Relaxed) == 0 || self.signals.load(Relaxed) & signal == 0 {
+                return;
+            }
             self.ours().bell.force_wake();
             Futex::pause();
         }
@@ -175,12 +181,16 @@ impl End {
     /// Refuses a batch that could never pass.
     #[inline]
     pub fn admit(&self, len: usize) -> Result<(), Error> {
-        match self.corrupt {
-            Some(error) => Err(error),
-            None if self.link.is_inherited() => Err(Error::Closed),
-            None if len > self.capacity => Err(Error::TooLarge { len, capacity: self.capacity }),
-            None => Ok(()),
+        if self.corrupt.is_none() && !self.link.is_inherited() && len <= self.capacity {
+            return Ok(());
         }
+        Err(self.refusal(len))
+    }
+
+    #[cold]
+    fn refusal(&self, len: usize) -> Error {
+        let too_large = Error::TooLarge { len, capacity: self.capacity };
+        self.corrupt.unwrap_or(if self.link.is_inherited() { Error::Closed } else { too_large })
     }
 
     #[cold]
@@ -204,7 +214,8 @@ impl End {
         let link = &*self.link;
         let ready = || changed(&link.region) || link.wants_attention();
         let bell = &link.ours().bell;
-        let came = self.waiter.wait_flagged(bell, &link.asleep, deadline, ready, warm_up);
+        let came = self.waiter.glance(ready)
+            || self.waiter.wait_flagged(bell, &link.asleep, deadline, ready, warm_up);
         if came { Ok(()) } else { Err(Error::TimedOut) }
     }
 }

@@ -57,7 +57,7 @@ impl<T: Plain> Producer<T> {
     }
 
     /// Writes the whole batch or nothing, without blocking.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, batch: &[T]) -> Result<Rung, Error> {
         let mut writing = self.reserve(batch.len())?;
         writing.extend(batch.iter().copied());
@@ -78,7 +78,7 @@ impl<T: Plain> Producer<T> {
     }
 
     /// Reserves room for `len` elements. The consumer sees none of them before the commit.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Result<Writing<'_, T>, Error> {
         self.end.admit(len)?;
         if self.end.link.is_closed() {
@@ -91,6 +91,7 @@ impl<T: Plain> Producer<T> {
     }
 
     /// How many elements would fit now.
+    #[inline(never)]
     pub fn room(&mut self) -> Result<usize, Error> {
         let end = &mut self.end;
         end.admit(0)?;
@@ -125,7 +126,7 @@ impl<T: Plain> Writing<'_, T> {
     }
 
     /// Publishes what was written, all at once, and wakes the consumer if it sleeps.
-    #[inline]
+    #[inline(always)]
     pub fn commit(self) -> Rung {
         let Producer { end, doorbell, .. } = self.producer;
         let stamp = Layout::<T>::stamp(end.index(0));
@@ -133,10 +134,17 @@ impl<T: Plain> Writing<'_, T> {
         // Release: pairs with the Acquire in `Consumer::look`.
         end.link.region.stamp(stamp).store(end.position, Release);
         let rung = end.link.theirs().bell.ring();
-        if let (true, Some(doorbell)) = (rung.watcher, doorbell) {
-            // If the socket is full, it is readable already.
-            let _ = rustix::net::send(doorbell, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        if rung.watcher {
+            signal(doorbell.as_ref());
         }
         rung
+    }
+}
+
+#[cold]
+fn signal(doorbell: Option<&OwnedFd>) {
+    if let Some(doorbell) = doorbell {
+        // If the socket is full, it is readable already.
+        let _ = rustix::net::send(doorbell, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     }
 }

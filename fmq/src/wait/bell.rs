@@ -4,19 +4,23 @@
 //! sleeper. With a full fence between the two steps on each side, at least one sees the other.
 
 use crate::clock::{self, Deadline, Nanos};
-use crate::sync::Futex;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::atomic::{AtomicU32, AtomicU64, fence};
+use crate::sync::{Futex, current_cpu};
 
 const SLEEPER: u32 = 1;
 const WATCHER: u32 = 2;
+
+/// A peer can requeue a sleeper to a futex that nobody wakes, so no sleep lasts longer than this.
+const BACKSTOP: Nanos = 10_000_000_000;
 
 /// Where one thread sleeps and others wake it. It may lie in memory that a peer can write.
 #[derive(Debug, Default)]
 #[repr(C)]
 pub struct Bell {
     state: Futex,
-    /// The ringer's CPU plus one, or zero before the first ring. Only a hint.
+    /// The CPU that last woke a sleeper, plus one; a hint. A ringer on the waiter's own CPU cannot
+    /// run until the waiter sleeps, so ringing a poller need not update it.
     ringer_cpu: AtomicU32,
     /// When a sleeper was last woken, which it could not otherwise tell from how slowly it woke.
     rung_at: AtomicU64,
@@ -35,23 +39,13 @@ impl Bell {
     /// Call after publishing. Makes a system call only if the other side sleeps.
     #[inline]
     pub fn ring(&self) -> Rung {
-        let cpu = current_cpu();
-        if self.ringer_cpu.load(Relaxed) != cpu {
-            self.ringer_cpu.store(cpu, Relaxed);
-        }
-        self.ring_quietly()
-    }
-
-    /// Rings without updating the hint about our CPU, unless somebody sleeps.
-    #[inline]
-    pub(crate) fn ring_quietly(&self) -> Rung {
         fence(SeqCst);
         if self.state.word.load(Relaxed) == 0 { Rung::default() } else { self.wake() }
     }
 
     #[cold]
     fn wake(&self) -> Rung {
-        self.ringer_cpu.store(current_cpu(), Relaxed);
+        self.ringer_cpu.store(current_cpu() + 1, Relaxed);
         self.rung_at.store(clock::now(), Relaxed);
         let state = self.state.word.swap(0, SeqCst);
         let rung = Rung { sleeper: state & SLEEPER != 0, watcher: state & WATCHER != 0 };
@@ -78,7 +72,7 @@ impl Bell {
         let announced = self.state.word.fetch_or(SLEEPER, Relaxed) | SLEEPER;
         fence(SeqCst);
         if !ready() {
-            self.state.wait(announced, until);
+            self.state.wait(announced, until.min(Deadline(clock::coarse_now() + BACKSTOP)));
         }
         self.state.word.fetch_and(!SLEEPER, Relaxed);
     }
@@ -90,12 +84,6 @@ impl Bell {
     /// Whether polling here would only keep the ringer from running.
     #[inline]
     pub(crate) fn ringer_shares_our_cpu(&self) -> bool {
-        self.ringer_cpu.load(Relaxed) == current_cpu()
+        self.ringer_cpu.load(Relaxed) == current_cpu() + 1
     }
-}
-
-#[inline]
-fn current_cpu() -> u32 {
-    // loom needs every run of a model to take the same steps.
-    if cfg!(loom) { 1 } else { rustix::thread::sched_getcpu() as u32 + 1 }
 }

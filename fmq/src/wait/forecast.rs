@@ -100,6 +100,11 @@ impl Forecast {
         }
     }
 
+    /// This many further waits ended at once, without being timed.
+    pub fn arrived_promptly(&mut self, waits: u32) {
+        self.prompt = !(!self.prompt).unbounded_shl(waits);
+    }
+
     fn learn(&mut self, started: Nanos, event: Nanos) {
         self.lengths.push((event - started).min(MAX_SAMPLE));
         self.lengths.follow_change();

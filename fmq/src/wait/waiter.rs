@@ -12,6 +12,9 @@ use crate::sync::atomic::Ordering::Relaxed;
 /// Looks between two readings of the clock.
 const LOOKS_PER_TICK: usize = 24;
 
+/// Looks in a glance: one to three microseconds, depending on what `pause` costs.
+const LOOKS_PER_GLANCE: usize = 64;
+
 /// Polling this short skips the budget, whose counters all waiters would fight over.
 const UNMETERED: Nanos = 2_000;
 
@@ -60,7 +63,12 @@ fn count(counter: &AtomicU64) {
 #[derive(Debug)]
 pub struct Waiter {
     policy: WaitPolicy,
-    forecast: Forecast,
+    /// Whether the last wait was short and ended by polling, so that a glance is likely to do.
+    glances: bool,
+    /// Waits that a glance has ended since the forecast was last consulted.
+    glanced: u32,
+    /// Boxed, to keep the fields that every call reads on few cache lines.
+    forecast: Box<Forecast>,
     budget: Arc<Budget>,
     counters: Arc<WaitCounters>,
     woke_peer: bool,
@@ -81,8 +89,16 @@ enum Polled {
 impl Waiter {
     /// A waiter with this policy. Only the adaptive one draws on the budget.
     pub fn new(policy: WaitPolicy, budget: Arc<Budget>) -> Self {
-        let forecast = Forecast::new(budget.share());
-        Self { policy, forecast, budget, counters: Arc::default(), woke_peer: false }
+        let forecast = Box::new(Forecast::new(budget.share()));
+        Self {
+            policy,
+            glances: false,
+            glanced: 0,
+            forecast,
+            budget,
+            counters: Arc::default(),
+            woke_peer: false,
+        }
     }
 
     /// The counters that this waiter updates.
@@ -100,11 +116,32 @@ impl Waiter {
     ///
     /// Whoever makes `ready` true must then ring `bell`, at which only this thread may wait.
     pub fn wait(&mut self, bell: &Bell, deadline: Deadline, ready: impl Fn() -> bool) -> bool {
-        ready() || self.wait_flagged(bell, &AtomicU32::new(0), deadline, ready, || ())
+        ready()
+            || self.glance(&ready)
+            || self.wait_flagged(bell, &AtomicU32::new(0), deadline, ready, || ())
     }
 
-    /// As [`Self::wait`], with `asleep` set around each sleep and `warm_up` run after each nap.
+    /// Polls for a moment without any bookkeeping, which back-to-back calls cannot afford.
+    #[inline(always)]
+    pub(crate) fn glance(&mut self, ready: impl Fn() -> bool) -> bool {
+        let caught = self.glances && look(LOOKS_PER_GLANCE, &ready);
+        if caught {
+            self.woke_peer = false;
+            self.glanced = self.glanced.saturating_add(1);
+            count(&self.counters.polls_paid);
+        }
+        self.glances = caught;
+        caught
+    }
+
+    /// The event had come before the wait began: as prompt as can be, unless the peer displaced us.
     #[inline]
+    pub(crate) fn skip(&mut self) {
+        self.glances = !std::mem::take(&mut self.woke_peer) && self.policy != WaitPolicy::Sleep;
+    }
+
+    /// The rest of a wait, with `asleep` set around each sleep and `warm_up` run after each nap.
+    #[inline(never)]
     pub(crate) fn wait_flagged(
         &mut self,
         bell: &Bell,
@@ -114,6 +151,7 @@ impl Waiter {
         mut warm_up: impl FnMut(),
     ) -> bool {
         let started = clock::now();
+        self.forecast.arrived_promptly(std::mem::take(&mut self.glanced));
         self.forecast.begin(started, std::mem::take(&mut self.woke_peer));
         let (mut now, mut may_poll) = (started, true);
         while now < deadline.0 {
@@ -123,6 +161,7 @@ impl Waiter {
                         Polled::Caught(at) => {
                             count(&self.counters.polls_paid);
                             self.forecast.arrived(at);
+                            self.glances = at - started <= UNMETERED;
                             return true;
                         }
                         Polled::RanOut => count(&self.counters.polls_wasted),
@@ -201,13 +240,21 @@ impl Waiter {
 #[inline]
 fn spin(now: &mut Nanos, until: Nanos, ready: &impl Fn() -> bool) -> bool {
     while *now < until {
-        for _ in 0..LOOKS_PER_TICK {
-            if ready() {
-                return true;
-            }
-            spin_loop();
+        if look(LOOKS_PER_TICK, ready) {
+            return true;
         }
         *now = clock::now();
+    }
+    false
+}
+
+#[inline(always)]
+fn look(times: usize, ready: &impl Fn() -> bool) -> bool {
+    for _ in 0..times {
+        if ready() {
+            return true;
+        }
+        spin_loop();
     }
     false
 }
