@@ -101,6 +101,14 @@ fn pooling(n: &mut Node) -> Result<(Laid, impl Fn(Pool) -> Op + use<>)> {
 pub fn average_pool(n: &mut Node) -> Result<Laid> {
     let (x, pool) = pooling(n)?;
     let kind = if n.flag("count_include_pad")? { Pool::AverageWithPadding } else { Pool::Average };
+    // ONNX counts the cells that `ceil_mode` adds as padding. PyTorch, whose exports rely on it,
+    // does not, but has no dilated average.
+    if let Op::Pool { kind: Pool::AverageWithPadding, size, window, ceil: true } = pool(kind)
+        && window.dilations.iter().any(|&step| step > 1)
+    {
+        let cells: f64 = size.iter().map(|&len| len as f64).product();
+        return Ok(x.with(emit!(n, Div, emit!(n, pool(Pool::Sum), x.id)?, cells)?));
+    }
     Ok(x.with(emit!(n, pool(kind), x.id)?))
 }
 

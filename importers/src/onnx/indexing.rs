@@ -1,7 +1,7 @@
 //! Operators that pick or place elements by index.
 
 use burst_model::infer::resolve_axis;
-use burst_model::op::Binary::{Add, FloorMod, Max, Min, Mul, Sub};
+use burst_model::op::Binary::{Add, Div, FloorDiv, FloorMod, Max, Min, Mul, Sub};
 use burst_model::op::Compare::{Equal, GreaterEqual, Less, LessEqual};
 use burst_model::op::{Axis, Binary, Detection};
 use burst_model::{DataType, GraphBuilder, Op, ValueId};
@@ -34,27 +34,36 @@ pub fn gather_nd(n: &mut Node) -> Result<ValueId> {
     direct(n, Op::GatherNd { batch_dims })
 }
 
-fn combine(n: &mut Node) -> Result<Option<Binary>> {
-    let logical = n.moved(0).is_ok_and(|x| n.dtype(x.id) == DataType::Bool);
-    let (add, mul) = if logical { (Max, Min) } else { (Add, Mul) };
+fn scatter(n: &mut Node, op: impl Fn(Option<Binary>) -> Op) -> Result<ValueId> {
+    let (x, indices, updates) = (n.operand(0)?, n.operand(1)?, n.operand(2)?);
+    let dtype = n.dtype(x);
+    let (add, mul) = if dtype == DataType::Bool { (Max, Min) } else { (Add, Mul) };
     let choices = [
-        ("none", None),
-        ("add", Some(add)),
-        ("mul", Some(mul)),
-        ("max", Some(Max)),
-        ("min", Some(Min)),
+        ("none", Some(None)),
+        ("add", Some(Some(add))),
+        ("mul", Some(Some(mul))),
+        ("max", Some(Some(Max))),
+        ("min", Some(Some(Min))),
+        ("mean", None),
     ];
-    n.choice("reduction", &choices)
+    if let Some(combine) = n.choice("reduction", &choices)? {
+        return emit!(n, op(combine), x, indices, updates);
+    }
+    let (wide, divide) = if dtype.is_float() { (DataType::F64, Div) } else { (DataType::I64, FloorDiv) };
+    let sums = emit!(n, op(Some(Add)), n.cast(x, wide)?, indices, n.cast(updates, wide)?)?;
+    let mut ones = |like| emit!(n, Op::Broadcast, n.scalar(wide, 1.0), emit!(n, Op::Shape, like)?);
+    let (first, others) = (ones(x)?, ones(updates)?);
+    let means = emit!(n, divide, sums, emit!(n, op(Some(Add)), first, indices, others)?)?;
+    n.cast(means, dtype)
 }
 
 pub fn scatter_elements(n: &mut Node) -> Result<ValueId> {
-    let op = Op::ScatterElements { axis: n.int_or("axis", 0)?, combine: combine(n)? };
-    direct(n, op)
+    let axis = n.int_or("axis", 0)?;
+    scatter(n, |combine| Op::ScatterElements { axis, combine })
 }
 
 pub fn scatter_nd(n: &mut Node) -> Result<ValueId> {
-    let combine = combine(n)?;
-    direct(n, Op::ScatterNd { combine })
+    scatter(n, |combine| Op::ScatterNd { combine })
 }
 
 /// `0, 1, ...` along an axis of `x`, shaped to broadcast with it.

@@ -135,7 +135,9 @@ impl<'a, 'b, 'e> Scope<'a, 'b, 'e> {
     fn lower_node(&mut self, name: &str, proto: &'a NodeProto) -> Result<Vec<Laid>> {
         let rule = rules::find(name)?;
         let (opset, first, last) = (self.opset, OPSETS.start(), OPSETS.end());
-        refuse_if!(!OPSETS.contains(&opset), "operator set {opset} is outside {first} to {last}");
+        // `Not` has had one definition, so a file that holds nothing else may name any old set.
+        let known = OPSETS.contains(&opset) || (name == "Not" && opset < *first);
+        refuse_if!(!known, "operator set {opset} is outside {first} to {last}");
         let mut node = Node::new(self, proto)?;
         let results = rule.lower(&mut node)?;
         node.finish(results.len())?;
