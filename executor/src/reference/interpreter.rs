@@ -95,7 +95,12 @@ impl Interpreter {
         let results =
             frame.run(&wanted, &Context { loop_timeout, ..Context::new(subgraphs, call) })?;
         for (state, next) in states.iter().zip(&results[main.outputs.len()..]) {
-            main.spec(state.current).check(next.dtype(), next.dims())?;
+            if next.dims() != state.initial.dims() {
+                return Err(invalid(format!(
+                    "a state of {:?} cannot become {next:?}",
+                    state.initial
+                )));
+            }
         }
         Ok(results)
     }
