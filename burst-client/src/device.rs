@@ -1,5 +1,6 @@
 //! A connection to a server, and one of its backends.
 
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
@@ -139,8 +140,7 @@ impl Device {
         let question =
             Question::SupportedOperations { device: self.backend.clone(), format: source.format };
         let deadline = Deadline::after(DEFAULT_TIMEOUT);
-        let asked =
-            connection.link.ask(*id, question, &[source.descriptor()], source.folder(), deadline);
+        let asked = connection.link.ask(*id, question, &[source.as_fd()], Some(source), deadline);
         match asked.map_err(|error| source.blame(error))?.0 {
             Answer::Support(answers) => Ok(answers),
             other => Err(unexpected(other)),

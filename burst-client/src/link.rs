@@ -4,7 +4,6 @@ use std::collections::{HashMap, VecDeque};
 use std::io::ErrorKind;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -18,9 +17,8 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::channel::Port;
-use crate::source::open_beneath;
 use crate::task::Task;
-use crate::{Error, Result};
+use crate::{Error, ModelSource, Result};
 
 enum Event {
     Answer(Result<Answer, Failure>, Option<OwnedFd>),
@@ -171,13 +169,13 @@ impl Link {
         }
     }
 
-    /// Asks and waits. Files that the server asks for meanwhile are opened beneath `folder`.
+    /// Asks and waits. Meanwhile the server may ask for the external files of `source`.
     pub fn ask(
         &self,
         id: Id,
         question: Question,
         descriptors: &[BorrowedFd<'_>],
-        folder: Option<&Path>,
+        source: Option<&ModelSource>,
         deadline: Deadline,
     ) -> Result<(Answer, Option<OwnedFd>)> {
         self.check_origin()?;
@@ -188,7 +186,7 @@ impl Link {
         self.routes.lock().questions.insert(id, sender);
         // Once the watcher has ended, the socket is shut and this fails.
         let sent = self.send_by(deadline, &ClientMessage::Ask(id, question), descriptors);
-        let outcome = sent.and_then(|()| self.await_answer(id, &events, folder, deadline));
+        let outcome = sent.and_then(|()| self.await_answer(id, &events, source, deadline));
         self.routes.lock().questions.remove(&id);
         outcome
     }
@@ -197,13 +195,20 @@ impl Link {
         &self,
         id: Id,
         events: &Receiver<Event>,
-        folder: Option<&Path>,
+        source: Option<&ModelSource>,
         deadline: Deadline,
     ) -> Result<(Answer, Option<OwnedFd>)> {
         loop {
             match events.recv_timeout(deadline.remaining()) {
                 Ok(Event::Answer(answer, descriptor)) => return Ok((answer?, descriptor)),
-                Ok(Event::NeedFile(name)) => self.send_file(id, open_beneath(folder, &name))?,
+                Ok(Event::NeedFile(name)) => {
+                    let source =
+                        source.ok_or_else(|| Error::protocol("it asked for a file of no model"))?;
+                    self.send_file(
+                        id,
+                        source.open_external(&name).map_err(|error| error.to_string()),
+                    )?;
+                }
                 Err(RecvTimeoutError::Timeout) => {
                     return Err(Error::DeadlineMissed { persistent: false });
                 }

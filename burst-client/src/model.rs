@@ -1,5 +1,6 @@
 //! A model that a server has prepared, and the ways to run it without a burst of one's own.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use burst_fmq::Deadline;
@@ -85,8 +86,8 @@ impl Recipe {
                 .ask(
                     remote.id,
                     prepare(Some(source.format)),
-                    &[source.descriptor()],
-                    source.folder(),
+                    &[source.as_fd()],
+                    Some(source),
                     deadline,
                 )
                 .map_err(|error| source.blame(error)),

@@ -53,12 +53,20 @@ impl ModelSource {
         Ok(Self { format, file: Arc::new(file.into()), path: None })
     }
 
-    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
-    }
-
-    pub(crate) fn folder(&self) -> Option<&Path> {
-        self.path.as_deref()?.parent()
+    /// Opens a file in which the model keeps data, if that lies beneath the model's folder.
+    pub fn open_external(&self, name: &str) -> io::Result<OwnedFd> {
+        let folder = self.path.as_deref().and_then(Path::parent);
+        let folder = folder
+            .ok_or_else(|| io::Error::other("the model was given as bytes, so it has no folder"))?;
+        let folder =
+            fs::open(Path::new(".").join(folder), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        // The kernel refuses any path or link that leaves the folder.
+        fs::openat2(folder, name, FOR_READING, Mode::empty(), ResolveFlags::BENEATH).map_err(
+            |errno| match errno {
+                rustix::io::Errno::XDEV => io::Error::other("it is outside the model's folder"),
+                errno => errno.into(),
+            },
+        )
     }
 
     /// Adds the file's name to the server's refusal of it.
@@ -72,16 +80,8 @@ impl ModelSource {
     }
 }
 
-/// Opens a file that a model names. The kernel refuses any path or link that leaves the folder.
-pub(crate) fn open_beneath(folder: Option<&Path>, name: &str) -> Result<OwnedFd, String> {
-    let folder = folder.ok_or("the model was given as bytes, so it has no folder")?;
-    let open = || {
-        let folder =
-            fs::open(Path::new(".").join(folder), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        fs::openat2(folder, name, FOR_READING, Mode::empty(), ResolveFlags::BENEATH)
-    };
-    open().map_err(|errno| match errno {
-        rustix::io::Errno::XDEV => "it is outside the model's folder".into(),
-        errno => io::Error::from(errno).to_string(),
-    })
+impl AsFd for ModelSource {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
 }

@@ -7,7 +7,7 @@ use super::layout::Layout;
 use super::{Descriptor, Plain};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::wait::Waiter;
-use crate::{Deadline, Error, SetupError};
+use crate::{Access, Deadline, Error, SetupError};
 
 /// The end of a queue that reads. Dropping it closes the queue.
 #[derive(Debug)]
@@ -184,7 +184,10 @@ impl<T: Plain> Consumer<T> {
     #[inline(never)]
     fn prefetch_from(&self, first: usize) {
         for ahead in first..self.end.slack().min(first + 16) {
-            self.end.link.region.prefetch(Layout::<T>::element(self.end.index(ahead)));
+            self.end
+                .link
+                .region
+                .prefetch(Layout::<T>::element(self.end.index(ahead)), Access::ReadOnly);
         }
     }
 }

@@ -51,7 +51,7 @@ pub(super) struct Layout<T>(PhantomData<T>);
 
 impl<T> Layout<T> {
     const CELL: usize = (STAMP + size_of::<T>()).next_multiple_of(LINE);
-    const PER_CELL: usize = (Self::CELL - STAMP) / size_of::<T>();
+    pub const PER_CELL: usize = (Self::CELL - STAMP) / size_of::<T>();
 
     pub fn size(capacity: u64) -> Result<usize, SetupError> {
         (capacity as usize)

@@ -10,7 +10,7 @@ use super::layout::Layout;
 use super::{Descriptor, Plain};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::wait::{Rung, Waiter};
-use crate::{Deadline, Error, SetupError};
+use crate::{Access, Deadline, Error, SetupError};
 
 /// The end of a queue that writes. Dropping it closes the queue.
 #[derive(Debug)]
@@ -134,6 +134,9 @@ impl<T: Plain> Writing<'_, T> {
         // Release: pairs with the Acquire in `Consumer::look`.
         end.link.region.stamp(stamp).store(end.position, Release);
         let rung = end.link.theirs().bell.ring();
+        // The consumer polls no further than the next batch's cell, so we can own the one after it.
+        let ahead = end.index((2 * Layout::<T>::PER_CELL).min(end.slack()));
+        end.link.region.prefetch(Layout::<T>::stamp(ahead), Access::ReadWrite);
         if rung.watcher {
             signal(doorbell.as_ref());
         }

@@ -51,8 +51,8 @@ impl Region {
     }
 
     #[inline]
-    pub fn prefetch(&self, offset: usize) {
-        self.0.prefetch(offset, 1, Access::ReadOnly);
+    pub fn prefetch(&self, offset: usize, access: Access) {
+        self.0.prefetch(offset, 1, access);
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use super::Plain;
 use super::layout::Header;
 use crate::sync::atomic::AtomicU64;
 use crate::sync::atomic::Ordering::Relaxed;
-use crate::{Mapping, SetupError};
+use crate::{Access, Mapping, SetupError};
 
 #[derive(Debug)]
 struct Words {
@@ -56,5 +56,5 @@ impl Region {
         }
     }
 
-    pub fn prefetch(&self, _offset: usize) {}
+    pub fn prefetch(&self, _offset: usize, _access: Access) {}
 }

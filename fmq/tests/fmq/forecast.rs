@@ -1,0 +1,124 @@
+//! The adaptive policy against traces of arrivals, on a simulated clock.
+
+use burst_fmq::clock::Nanos;
+use burst_fmq::wait::{DEFAULT_POLL_SHARE, Forecast, Step};
+
+const US: Nanos = 1000;
+const MS: Nanos = 1000 * US;
+const SERVICE: Nanos = US;
+
+struct Outcome {
+    caught: f64,
+    polling: f64,
+}
+
+/// Replays the gaps, and reports on those from `skipped` on.
+fn replay(gaps: impl IntoIterator<Item = Nanos>, skipped: usize) -> Outcome {
+    let (mut forecast, mut random) =
+        (Forecast::new(DEFAULT_POLL_SHARE), fastrand::Rng::with_seed(3));
+    let (mut now, mut arrival) = (1000 * MS, 1000 * MS);
+    let (mut caught, mut events, mut polled, mut elapsed) = (0, 0, 0, 0);
+    for (index, gap) in gaps.into_iter().enumerate() {
+        arrival += gap;
+        if index == skipped {
+            (caught, events, polled, elapsed) = (0, 0, 0, 0);
+        }
+        (events, elapsed) = (events + 1, elapsed + gap);
+        forecast.begin(now, false);
+        let mut awake = true;
+        while now < arrival {
+            let wake_up = random.u64(20 * US..50 * US);
+            (now, awake) = match forecast.next(now) {
+                Step::Poll(until) => {
+                    assert!(until > now);
+                    polled += until.min(arrival) - now;
+                    (until.min(arrival), true)
+                }
+                Step::Nap(due) if due < arrival => {
+                    forecast.woke(due, due + wake_up);
+                    (due + wake_up, false)
+                }
+                Step::Nap(_) | Step::Sleep => (arrival + wake_up, false),
+            };
+        }
+        caught += u32::from(awake);
+        forecast.arrived(arrival);
+        now += SERVICE;
+    }
+    Outcome {
+        caught: f64::from(caught) / f64::from(events),
+        polling: polled as f64 / elapsed as f64,
+    }
+}
+
+/// Gaps between calls that are each up to `jitter` off a steady beat.
+fn beats(period: Nanos, jitter: Nanos, count: usize) -> impl Iterator<Item = Nanos> {
+    let (mut random, mut offset) = (fastrand::Rng::with_seed(period), 0);
+    (0..count).map(move |_| {
+        let previous = std::mem::replace(&mut offset, random.u64(0..=2 * jitter));
+        period + offset - previous
+    })
+}
+
+#[track_caller]
+fn expect(outcome: Outcome, least_caught: f64, most_polling: f64) {
+    let Outcome { caught, polling } = outcome;
+    assert!(
+        caught >= least_caught && polling <= most_polling,
+        "caught {caught:.3}, polling {polling:.4}"
+    );
+}
+
+#[test]
+fn back_to_back_calls_are_all_caught() {
+    expect(replay([2 * US; 1000], 0), 1.0, 1.0);
+}
+
+#[test]
+fn a_steady_beat_is_caught_for_little_polling() {
+    expect(replay(beats(MS, 5 * US, 1000), 10), 0.97, 0.10);
+    expect(replay(beats(10 * MS, 5 * US, 1000), 10), 0.97, 0.02);
+    expect(replay(beats(200 * MS, 50 * US, 1000), 10), 0.97, 0.003);
+}
+
+#[test]
+fn jitter_widens_the_window_within_the_budget() {
+    expect(replay(beats(10 * MS, 150 * US, 1000), 32), 0.9, 0.04);
+    expect(replay(beats(33 * MS, 500 * US, 1000), 32), 0.9, 0.035);
+}
+
+#[test]
+fn drift_is_followed() {
+    expect(replay((0..1000).map(|beat| 10 * MS + beat * 2 * US), 10), 0.95, 0.02);
+    expect(replay((0..1000).map(|beat| 10 * MS - beat * 2 * US), 10), 0.95, 0.02);
+}
+
+#[test]
+fn a_new_rate_is_learned_in_a_few_beats() {
+    for (old, new) in [(10 * MS, 3 * MS), (3 * MS, 10 * MS)] {
+        expect(replay(beats(old, 5 * US, 100).chain(beats(new, 5 * US, 26)), 106), 0.9, 0.04);
+    }
+}
+
+#[test]
+fn a_skipped_beat_costs_one_wake_up() {
+    let gaps = beats(10 * MS, 5 * US, 1000)
+        .enumerate()
+        .map(|(index, gap)| if index % 50 == 49 { gap + 10 * MS } else { gap });
+    expect(replay(gaps, 10), 0.95, 0.02);
+}
+
+#[test]
+fn bursts_of_calls_within_a_frame_are_caught() {
+    for (calls, spacing) in [(2, 5 * US), (100, 3 * US), (3, 400 * US)] {
+        let frame = |gap| std::iter::repeat_n(spacing, calls - 1).chain([gap]);
+        expect(replay(beats(16 * MS, 5 * US, 300).flat_map(frame), 30 * calls), 0.95, 0.04);
+    }
+}
+
+#[test]
+fn random_arrivals_stop_the_polling() {
+    let mut random = fastrand::Rng::with_seed(5);
+    let gaps = (0..5000).map(|_| (-(1.0 - random.f64()).ln() * 10.0 * MS as f64) as Nanos);
+    expect(replay(gaps, 10), 0.0, 0.004);
+}

@@ -1,0 +1,114 @@
+//! Every interleaving of the shipped ring and wake-up code. The modelled futex has no timer, so a
+//! lost wake-up is a deadlock.
+//!
+//! Run with `RUSTFLAGS="--cfg loom" cargo test -p burst-fmq --test loom --target-dir target/loom`.
+#![cfg(loom)]
+
+use burst_fmq::wait::{Budget, Waiter};
+use burst_fmq::{Consumer, Deadline, Error, Producer, WaitPolicy};
+use loom::thread;
+
+/// Large enough that each has a cell of its own.
+type Record = [u64; 4];
+
+fn check(property: impl Fn() + Send + Sync + 'static) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(property);
+}
+
+fn sleeping_pair<T: burst_fmq::Plain>(capacity: usize) -> (Producer<T>, Consumer<T>) {
+    let (mut producer, descriptor) = Producer::create(capacity).unwrap();
+    let mut consumer = Consumer::attach(descriptor).unwrap();
+    *producer.waiter() = Waiter::new(WaitPolicy::Sleep, Budget::of_process());
+    *consumer.waiter() = Waiter::new(WaitPolicy::Sleep, Budget::of_process());
+    (producer, consumer)
+}
+
+#[test]
+fn no_wake_up_is_lost_in_either_direction() {
+    check(|| {
+        let (mut producer, mut consumer) = sleeping_pair::<u64>(1);
+        // The producer is returned, since dropping it would wake the consumer.
+        let writer = thread::spawn(move || {
+            for value in [1, 2] {
+                producer.write_blocking(&[value], Deadline::NEVER).unwrap();
+            }
+            producer
+        });
+        for expected in [1, 2] {
+            let mut value = [0];
+            consumer.read_blocking(&mut value, Deadline::NEVER).unwrap();
+            assert_eq!(value, [expected]);
+        }
+        writer.join().unwrap();
+    });
+}
+
+#[test]
+fn no_batch_is_seen_torn_or_in_part() {
+    check(|| {
+        let (mut producer, mut consumer) = sleeping_pair::<Record>(2);
+        let writer = thread::spawn(move || {
+            producer.write(&[[1; 4], [2; 4]]).unwrap();
+            let _ = producer.write(&[[3; 4]]);
+            producer
+        });
+        let (mut first, mut second) = ([[0; 4]], [[0; 4]]);
+        if consumer.read(&mut first).is_ok() {
+            consumer.read(&mut second).unwrap();
+            assert_eq!((first, second), ([[1; 4]], [[2; 4]]));
+        }
+        writer.join().unwrap();
+    });
+}
+
+#[test]
+fn a_stop_always_ends_a_wait() {
+    for error in [Error::Interrupted, Error::Closed] {
+        check(move || {
+            let (_producer, mut consumer) = sleeping_pair::<u64>(1);
+            let interrupter = consumer.interrupter();
+            let reader = thread::spawn(move || consumer.read_blocking(&mut [0], Deadline::NEVER));
+            if error == Error::Closed {
+                interrupter.close()
+            } else {
+                interrupter.interrupt()
+            }
+            assert_eq!(reader.join().unwrap(), Err(error));
+        });
+    }
+}
+
+#[test]
+fn a_dropped_producer_ends_the_wait_after_its_last_batch() {
+    check(|| {
+        let (mut producer, mut consumer) = sleeping_pair::<u64>(1);
+        let writer = thread::spawn(move || producer.write(&[7]).unwrap());
+        let mut value = [0];
+        assert_eq!(consumer.read_blocking(&mut value, Deadline::NEVER).map(|()| value), Ok([7]));
+        assert_eq!(consumer.read_blocking(&mut value, Deadline::NEVER), Err(Error::Closed));
+        writer.join().unwrap();
+    });
+}
+
+#[test]
+fn a_dropped_consumer_ends_the_wait_for_room() {
+    check(|| {
+        let (mut producer, consumer) = sleeping_pair::<u64>(1);
+        producer.write(&[1]).unwrap();
+        let reader = thread::spawn(move || drop(consumer));
+        assert_eq!(producer.write_blocking(&[2], Deadline::NEVER), Err(Error::Closed));
+        reader.join().unwrap();
+    });
+}
+
+#[test]
+fn an_armed_consumer_gets_the_data_or_the_signal() {
+    check(|| {
+        let (mut producer, mut consumer) = sleeping_pair::<u64>(1);
+        let writer = thread::spawn(move || (producer.write(&[1]).unwrap(), producer));
+        let would_sleep = consumer.arm();
+        assert!(writer.join().unwrap().0.watcher || !would_sleep);
+    });
+}
