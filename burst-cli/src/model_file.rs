@@ -2,11 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::num::NonZeroUsize;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use burst_executor::{Model, Options};
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 
 /// Without `NONBLOCK`, opening a FIFO would wait for a writer.
 const FOR_READING: OFlags = OFlags::RDONLY.union(OFlags::CLOEXEC).union(OFlags::NONBLOCK);
@@ -30,6 +33,14 @@ impl ModelFile {
         folder_of(&self.path)
     }
 
+    /// Plans the model for this process.
+    pub fn prepare(&self, threads: NonZeroUsize) -> Result<Model> {
+        self.parse(|bytes, external| {
+            let graph = burst_importers::import(bytes, external)?;
+            anyhow::Ok(Model::prepare(graph, &Options { threads, ..Options::default() })?)
+        })
+    }
+
     /// Lends the bytes and the external files to a parser, and names the file if that fails.
     pub fn parse<T, E: Into<anyhow::Error>>(
         &self,
@@ -37,7 +48,10 @@ impl ModelFile {
     ) -> Result<T> {
         let mut external = |name: &str| {
             let folder = fs::open(self.folder(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-            read_all(fs::openat2(folder, name, FOR_READING, Mode::empty(), ResolveFlags::BENEATH))
+            match fs::openat2(folder, name, FOR_READING, Mode::empty(), ResolveFlags::BENEATH) {
+                Err(Errno::XDEV) => Err(io::Error::other("it is outside the model's folder")),
+                opened => read_all(opened),
+            }
         };
         let parsed = parser(&self.bytes, &mut external);
         parsed.map_err(|error| error.into().context(format!("{:?}", self.path)))

@@ -52,7 +52,7 @@ impl fmt::Display for Percent {
 
 /// CPUs, written as `taskset --cpu-list` takes them: `0,2-3`.
 #[derive(Clone, Debug)]
-pub struct Cpus(pub Vec<usize>);
+pub struct Cpus(Vec<usize>);
 
 impl FromStr for Cpus {
     type Err = Error;
@@ -67,6 +67,12 @@ impl FromStr for Cpus {
             cpus.extend(first..=last);
         }
         Ok(Self(cpus))
+    }
+}
+
+impl fmt::Display for Cpus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&Vec::from_iter(self.0.iter().map(usize::to_string)).join(","))
     }
 }
 

@@ -1,10 +1,12 @@
 //! The options of `burst serve`.
 
 use std::ffi::{OsStr, OsString};
+use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use burst_executor::DEFAULT_MEMORY_LIMIT;
 use burst_fmq::wait::DEFAULT_POLL_SHARE;
 use burst_server::{Limits, WaitPolicy};
 use bytesize::ByteSize;
@@ -24,6 +26,9 @@ pub struct Args {
     /// Serve the socket on standard input, and exit when it closes
     #[arg(long)]
     pub private: bool,
+    /// Also serve "echo", for `burst bench --echo BYTES --socket PATH`
+    #[arg(long, value_name = "BYTES")]
+    pub echo: Option<ByteSize>,
     /// Keep imported models here, for clients that prepare with a cache token
     #[arg(long, value_name = "DIR")]
     pub cache_dir: Option<PathBuf>,
@@ -51,6 +56,9 @@ pub struct Scheduling {
     /// The share of one core that adaptive polling may take beyond what it saves
     #[arg(long, value_name = "PERCENT", default_value_t = Percent(DEFAULT_POLL_SHARE))]
     pub poll_budget: Percent,
+    /// Threads that share the large layers of one call
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub threads: NonZeroUsize,
     /// Run only on these CPUs, such as 0,2-3
     #[arg(long, value_name = "LIST")]
     pub cpus: Option<Cpus>,
@@ -86,6 +94,9 @@ pub struct LimitArgs {
     /// One model that a client sends, with its external files
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(Limits::default().model_bytes))]
     max_model_bytes: ByteSize,
+    /// One plan's scratch memory and computed constants
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(DEFAULT_MEMORY_LIMIT as u64))]
+    pub max_plan_bytes: ByteSize,
     /// One user's compilation cache
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(Limits::default().cache_bytes))]
     max_cache_bytes: ByteSize,

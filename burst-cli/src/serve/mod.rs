@@ -12,7 +12,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::{io, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 pub use args::Args;
 use burst_fmq::wait::Budget;
 use burst_server::{Backend, Config, CpuBackend, Format, Listener, Preference, Server, Source};
@@ -21,6 +21,7 @@ use rustix::process::Resource;
 use sandbox::Sandbox;
 use tracing::level_filters::LevelFilter;
 
+use crate::echo;
 use crate::model_file::ModelFile;
 
 pub fn main(args: &Args) -> Result<()> {
@@ -38,7 +39,14 @@ pub fn main(args: &Args) -> Result<()> {
 
     // The budget counts the CPUs that are left to us, so it is made after pinning.
     let budget = Arc::new(Budget::new(args.scheduling.poll_budget.0));
-    let backend: Arc<dyn Backend> = Arc::new(CpuBackend::default());
+    let options = burst_executor::Options {
+        threads: args.scheduling.threads,
+        memory_limit: args.limits.max_plan_bytes.0.try_into()?,
+        level: None,
+        wait: args.scheduling.wait,
+        budget: Arc::clone(&budget),
+    };
+    let backend: Arc<dyn Backend> = Arc::new(CpuBackend { options });
     let server = Server::new(Config {
         backends: vec![Arc::clone(&backend)],
         wait: args.scheduling.wait,
@@ -58,6 +66,10 @@ pub fn main(args: &Args) -> Result<()> {
 
     let sandbox = Sandbox::new(args.socket.as_deref(), args.cache_dir.as_deref());
     sandbox.enter_reading(&Vec::from_iter(files.values().map(ModelFile::folder)))?;
+    if let Some(bytes) = args.echo {
+        ensure!(!files.contains_key(echo::NAME), "--echo needs the name {:?}", echo::NAME);
+        server.add_model(echo::NAME, echo::function(bytes.0.try_into()?));
+    }
     for (name, file) in files {
         let model = file.parse(|bytes, external| {
             backend.prepare(Source { format: Format::File, bytes, external }, Preference::default())
@@ -128,9 +140,9 @@ fn start_logging(args: &Args) {
         .try_init();
 }
 
-fn socket_on_stdin() -> Result<UnixStream> {
+pub fn socket_on_stdin() -> Result<UnixStream> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    socket.local_addr().context("--private needs a Unix socket on standard input")?;
+    socket.local_addr().context("standard input is not a Unix socket")?;
     Ok(socket)
 }
 

@@ -1,0 +1,29 @@
+//! Reaching a model in another process.
+
+use std::ffi::OsStr;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use burst_client::{ConnectOptions, Device, PRIVATE_SERVER_ARGS, PreparedModel};
+
+use crate::Program;
+
+/// Starts this program as a private server, with more options for `serve`.
+pub fn spawn(program: &Program, options: &[&OsStr]) -> Result<Device> {
+    let mut command = program.command(&PRIVATE_SERVER_ARGS);
+    command.args(options);
+    Ok(ConnectOptions::default().spawn_command(command)?)
+}
+
+/// Opens the model that the server serves by this name, or else has it prepare this file.
+pub fn open(device: &Device, model: &Path) -> Result<PreparedModel> {
+    let served = Vec::from_iter(device.report()?.models.into_iter().map(|served| served.name));
+    if let Some(name) = served.iter().find(|name| model.as_os_str() == name.as_str()) {
+        return Ok(device.open(name)?);
+    }
+    ensure!(
+        served.is_empty() || model.try_exists().unwrap_or(true),
+        "{model:?} is neither a file nor one of the server's models, {served:?}"
+    );
+    Ok(device.prepare_file(model)?)
+}

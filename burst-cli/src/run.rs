@@ -1,0 +1,125 @@
+//! `burst run`.
+
+use std::ffi::OsString;
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use burst_client::{Burst, BurstOptions, DEFAULT_TIMEOUT, Device, Input, Request, Shape, Tensor};
+use tempfile::NamedTempFile;
+
+use crate::terminal::say;
+use crate::values::Seconds;
+use crate::{Program, inputs, remote};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A TFLite or ONNX file; with --socket, also a name that the server serves
+    model: PathBuf,
+    /// A .npy file for each input, in the model's order or by name
+    #[arg(long = "input", short, value_name = "[NAME=]FILE")]
+    inputs: Vec<OsString>,
+    /// Where to write output_0.npy, output_1.npy, ...
+    #[arg(long, short, value_name = "DIR")]
+    output_dir: PathBuf,
+    /// Use the server that listens here, not a private one
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+    /// The first axis of every file counts consecutive calls, which share the model's state
+    #[arg(long)]
+    stream: bool,
+    /// How long each call may take
+    #[arg(long, value_name = "SECONDS", default_value_t = Seconds(DEFAULT_TIMEOUT))]
+    timeout: Seconds,
+}
+
+pub fn main(program: &Program, args: &Args) -> Result<()> {
+    let device = match &args.socket {
+        Some(socket) => Device::connect(socket)?,
+        None => remote::spawn(program, &[])?,
+    };
+    let model = remote::open(&device, &args.model)?;
+    let signature = model.signature();
+    let mut inputs = Vec::new();
+    for (file, spec) in inputs::assign(&args.inputs, signature)?.into_iter().zip(&signature.inputs)
+    {
+        let file = file.with_context(|| format!("no --input is given for {spec}"))?;
+        inputs.push((file, inputs::read(file, spec, args.stream)?));
+    }
+
+    let compute = || {
+        let options = BurstOptions { timeout: args.timeout.0, ..BurstOptions::default() };
+        let burst = model.burst_with(&options)?;
+        if args.stream {
+            return stream(&burst, &inputs);
+        }
+        let request = inputs.iter().map(|(_, tensor)| tensor).fold(Request::new(), Request::input);
+        Ok(burst.execute(request)?.into_tensors())
+    };
+    let outputs = compute().with_context(|| format!("{:?}", args.model))?;
+
+    let paths = save(&outputs, &args.output_dir)?;
+    for ((path, output), spec) in paths.iter().zip(&outputs).zip(&signature.outputs) {
+        say!("{path:?}: {:?} {}{}", spec.name, spec.dtype, Shape::fixed(output.dims()))?;
+    }
+    Ok(())
+}
+
+/// Makes one call for each index of the inputs' first axis, and stacks the outputs likewise.
+fn stream(burst: &Burst, inputs: &[(&Path, Tensor)]) -> Result<Vec<Tensor>> {
+    let (first_file, first) = inputs.first().context("--stream needs a model with inputs")?;
+    let calls = first.dims()[0];
+    if let Some((file, other)) = inputs.iter().find(|(_, tensor)| tensor.dims()[0] != calls) {
+        bail!("{first_file:?} holds {calls} calls, but {file:?} holds {}", other.dims()[0]);
+    }
+    ensure!(calls > 0, "{first_file:?} holds no calls");
+
+    let mut stacks = Vec::new();
+    for call in 0..calls {
+        let frames = inputs.iter().map(|(_, tensor)| {
+            let len = tensor.bytes().len() / calls;
+            Input::bytes(&tensor.bytes()[call * len..][..len]).with_dims(&tensor.dims()[1..])
+        });
+        let outputs = burst.execute(frames.fold(Request::new(), Request::input));
+        let outputs = outputs.with_context(|| format!("call {call}"))?.into_tensors();
+        for (index, output) in outputs.iter().enumerate() {
+            if call == 0 {
+                stacks.push(Tensor::zeros(output.dtype(), &[&[calls], output.dims()].concat())?);
+            }
+            let (stack, len) = (&mut stacks[index], output.bytes().len());
+            ensure!(
+                stack.dims()[1..] == *output.dims(),
+                "output {index} cannot be stacked: it is {} in call 0 and {} in call {call}",
+                Shape::fixed(&stack.dims()[1..]),
+                Shape::fixed(output.dims()),
+            );
+            stack.bytes_mut()[call * len..][..len].copy_from_slice(output.bytes());
+        }
+    }
+    Ok(stacks)
+}
+
+/// Replaces no file until all the new ones are safely on disk.
+fn save(outputs: &[Tensor], dir: &Path) -> Result<Vec<PathBuf>> {
+    fs::create_dir_all(dir).with_context(|| format!("cannot make the directory {dir:?}"))?;
+    let draft = |output: &Tensor, path: &Path| -> Result<NamedTempFile> {
+        ensure!(!path.is_dir(), "it is a directory");
+        let permissions = Permissions::from_mode(0o666);
+        let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(dir)?;
+        file.as_file_mut().write_all(&output.to_npy())?;
+        file.as_file().sync_all()?;
+        Ok(file)
+    };
+    let paths = Vec::from_iter((0..outputs.len()).map(|i| dir.join(format!("output_{i}.npy"))));
+    let blame = |path: &Path| format!("cannot write {path:?}");
+    let mut drafts = Vec::new();
+    for (output, path) in outputs.iter().zip(&paths) {
+        drafts.push(draft(output, path).with_context(|| blame(path))?.into_temp_path());
+    }
+    for (draft, path) in drafts.into_iter().zip(&paths) {
+        draft.persist(path).map_err(|failure| failure.error).with_context(|| blame(path))?;
+    }
+    Ok(paths)
+}

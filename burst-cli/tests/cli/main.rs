@@ -1,0 +1,9 @@
+//! The real `burst` program, on files and servers that each test makes.
+
+mod bench;
+mod inspect;
+mod models;
+mod run;
+mod serve;
+mod shell;
+mod usage;
