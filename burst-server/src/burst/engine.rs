@@ -4,9 +4,10 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrayvec::ArrayVec;
 use burst_fmq::Deadline;
 use burst_fmq::clock::{self, Nanos};
-use burst_model::{RunError, Signature};
+use burst_model::{Call, MAX_RANK, RunError, Signature};
 use burst_protocol::control::{Parcel, ServerMessage};
 use burst_protocol::request::Request;
 use burst_protocol::result::{Fit, OutputShape, Reply, Timing};
@@ -32,11 +33,33 @@ pub(super) struct Engine<'a> {
     signature: &'a Signature,
     /// `None` after a panic, until the next call makes another.
     runner: Option<Box<dyn Runner>>,
+    /// Takes the place of the runner, and of `state_lost`, during a rehearsal.
+    understudy: (Option<Box<dyn Runner>>, bool),
     rank: Rank,
     produced: Vec<Produced>,
     reports_shapes: bool,
     keeps_state: bool,
     state_lost: bool,
+}
+
+/// Asks for every argument, as a runner would, and touches none.
+struct Understudy;
+
+impl Runner for Understudy {
+    fn run(&mut self, call: &Invocation<'_>) -> Result<(), RunError> {
+        for index in 0..call.binding.inputs.len() {
+            std::hint::black_box(call.input(index));
+        }
+        for (index, output) in call.binding.outputs.iter().enumerate() {
+            // Empty where the shape is open, which fits any buffer.
+            let dims: ArrayVec<usize, MAX_RANK> = match &output.expected {
+                Some(dims) => dims.iter().map(|dim| dim.unwrap_or(0)).collect(),
+                None => ArrayVec::from_iter([0]),
+            };
+            std::hint::black_box(call.output(index, &dims)?);
+        }
+        Ok(())
+    }
 }
 
 impl<'a> Engine<'a> {
@@ -52,6 +75,7 @@ impl<'a> Engine<'a> {
             model,
             signature,
             runner: Some(model.runner()?),
+            understudy: (Some(Box::new(Understudy)), false),
             rank,
             produced: signature.outputs.iter().map(|_| Produced::default()).collect(),
             reports_shapes: !signature.fixes_output_shapes(),
@@ -69,6 +93,11 @@ impl<'a> Engine<'a> {
             self.runner = None;
             self.state_lost = self.keeps_state;
         }
+    }
+
+    pub fn swap_understudy(&mut self) {
+        std::mem::swap(&mut self.runner, &mut self.understudy.0);
+        std::mem::swap(&mut self.state_lost, &mut self.understudy.1);
     }
 
     pub fn reset(&mut self) -> Result<(), Failure> {

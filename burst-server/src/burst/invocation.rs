@@ -112,14 +112,15 @@ impl Invocation<'_> {
 }
 
 impl Call for Invocation<'_> {
-    #[inline]
+    // Neither of these is inlined, so that a rehearsal warms the very code that a backend calls.
+    #[inline(never)]
     fn input(&self, index: usize) -> Option<Input<'_>> {
         let input = self.binding.inputs.get(index)?.as_ref()?;
         let data = self.binding.memory(input.place)?.view(input.place.offset, input.place.len)?;
         Some(Input { data, dims: &input.dims })
     }
 
-    #[inline]
+    #[inline(never)]
     fn output(&self, index: usize, dims: &[usize]) -> Result<Option<ViewMut<'_, u8>>, RunError> {
         let (Some(output), Some(produced), Some(spec)) = (
             self.binding.outputs.get(index),

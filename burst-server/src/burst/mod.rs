@@ -1,27 +1,27 @@
-//! The thread of one burst: receive, decode, resolve, validate, execute, send.
+//! The thread of one burst: how it starts, and its loop.
 
 mod binding;
 mod cache;
 mod engine;
 mod invocation;
 mod mailbox;
+mod worker;
 
+use std::convert::Infallible;
 use std::num::NonZero;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use burst_fmq::wait::Waiter;
-use burst_fmq::{Consumer, Deadline, Descriptor, Error, Producer, WaitPolicy, clock};
-use burst_protocol::control::{Answer, BurstSetup, Id, Parcel, ServerMessage};
-use burst_protocol::request::{self, Command, ExecutionId};
-use burst_protocol::result::Reply;
-use burst_protocol::{Datum, Failure, MAX_PACKET_DATUMS, Preference, Sequence};
-use cache::Cache;
-use engine::{Engine, Execution};
+use burst_fmq::{Consumer, Deadline, Descriptor, Error, Producer, WaitPolicy};
+use burst_protocol::control::{Answer, BurstSetup, Id, ServerMessage};
+use burst_protocol::{Datum, Failure, MAX_PACKET_DATUMS, Preference};
+use engine::Engine;
 pub use invocation::Invocation;
 use mailbox::Ended;
 pub(crate) use mailbox::Mailbox;
+use worker::Worker;
 
 use crate::client::{Client, Object, unmappable};
 use crate::monitor::Monitor;
@@ -34,19 +34,6 @@ struct Context<'a> {
     client: &'a Client,
     mailbox: &'a Mailbox,
     monitor: &'a Monitor,
-}
-
-struct Burst<'a> {
-    context: Context<'a>,
-    model: Id,
-    requests: Consumer<Datum>,
-    results: Producer<Datum>,
-    cache: Cache<'a>,
-    engine: Engine<'a>,
-    /// Reused from call to call, as are the packet and the reply.
-    incoming: Execution,
-    packet: Vec<Datum>,
-    reply: Reply,
 }
 
 /// Opens a burst and serves it on this thread until it ends. An error means that it never opened.
@@ -96,20 +83,8 @@ pub(crate) fn serve(
     client.send(&ServerMessage::Answer(id, Ok(Answer::Burst)), &[their_doorbell.as_fd()]);
     drop(their_doorbell);
 
-    let (incoming, reply) = Default::default();
-    let (cache, packet) = (Cache::new(context), Vec::with_capacity(64));
-    let mut burst = Burst {
-        context,
-        model: setup.model,
-        requests,
-        results,
-        cache,
-        engine,
-        incoming,
-        packet,
-        reply,
-    };
-    while burst.step().is_ok() {}
+    let Err(Ended) =
+        serve_requests(&mut requests, &mut Worker::new(context, setup.model, results, engine));
     client.release(id);
     Ok(())
 }
@@ -123,118 +98,20 @@ impl From<Error> for Ended {
     }
 }
 
-impl Burst<'_> {
-    #[inline]
-    fn step(&mut self) -> Result<(), Ended> {
-        match self.requests.wait(1, Deadline::NEVER, || self.engine.warm()) {
-            Err(Error::Interrupted) => return self.cache.read_mail(),
-            outcome => outcome?,
-        }
-        self.receive()?;
-        let sequence = request::sequence(&self.packet);
-        self.reply.clear();
-        if let Err(failure) = self.obey(sequence) {
-            self.reply.fail(&failure);
-        }
-        self.send(sequence)?;
-        // Unpinned only now, when the client is no longer waiting.
-        self.incoming.binding.sources.clear();
-        Ok(())
-    }
-
-    /// Copies one packet out of the ring. A packet is written at once, so it never waits for more.
-    #[inline]
-    fn receive(&mut self) -> Result<(), Ended> {
-        self.packet.clear();
-        self.requests.read_through(&mut self.packet, |datum| datum.more == 0)?;
-        if let [marker] = self.packet[..]
-            && marker.is_detour()
-        {
-            self.context.monitor.detours.add_one();
-            self.packet.clear();
-            self.packet.extend(Datum::from_bytes(&self.cache.take_detoured()?));
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn obey(&mut self, sequence: Sequence) -> Result<(), Failure> {
-        let command = request::decode(&self.packet, &mut self.incoming.request)
-            .map_err(|error| Failure::general(format!("the request is malformed: {error}")))?;
-        let outcome = match command {
-            Command::Run { execution, deadline } => {
-                self.run_defined(execution, sequence, Deadline(deadline))
+fn serve_requests(
+    requests: &mut Consumer<Datum>,
+    worker: &mut Worker<'_>,
+) -> Result<Infallible, Ended> {
+    loop {
+        match requests.wait(1, Deadline::NEVER, || worker.rehearse()) {
+            Err(Error::Interrupted) => worker.cache.read_mail()?,
+            arrived => {
+                arrived?;
+                worker.packet.clear();
+                // A packet is written at once, so one that lacks its end is not waited for.
+                requests.read_through(&mut worker.packet, |datum| datum.more == 0)?;
+                requests.waiter().expect_slow_peer(worker.serve_packet()?.sleeper);
             }
-            Command::Execute { deadline } => self.run_incoming(sequence, Deadline(deadline)),
-            Command::Define { execution, deadline } => {
-                return self.define(execution, Deadline(deadline));
-            }
-            Command::Reset => return self.engine.reset(),
-        };
-        self.context.monitor.calls.add_one();
-        outcome.inspect_err(|_| self.context.monitor.failures.add_one())
-    }
-
-    #[inline]
-    fn run_defined(
-        &mut self,
-        id: ExecutionId,
-        sequence: Sequence,
-        deadline: Deadline,
-    ) -> Result<(), Failure> {
-        let unknown = || Failure::invalid(format!("this burst has no reusable execution {id}"));
-        let (execution, _) = self.cache.executions.get_mut(&id).ok_or_else(unknown)?;
-        execution.binding.prefetch(&execution.request);
-        let dequeued = execution.request.measure.then(clock::now);
-        if execution.binding.uses_driver_buffers {
-            execution.binding.bind(
-                &execution.request,
-                self.model,
-                self.engine.signature(),
-                true,
-            )?;
         }
-        self.engine.execute(execution, sequence, deadline, dequeued, &mut self.reply)
-    }
-
-    fn run_incoming(&mut self, sequence: Sequence, deadline: Deadline) -> Result<(), Failure> {
-        let dequeued = self.incoming.request.measure.then(clock::now);
-        self.bind_incoming(true)?;
-        self.engine.execute(&self.incoming, sequence, deadline, dequeued, &mut self.reply)
-    }
-
-    fn define(&mut self, id: ExecutionId, deadline: Deadline) -> Result<(), Failure> {
-        let quotas = &self.context.client.quotas;
-        let bytes = self.packet.len() * size_of::<request::Operand>();
-        let charge = [quotas.executions.charge(1)?, quotas.request_bytes.charge(bytes as u64)?];
-        self.bind_incoming(false)?;
-        if !self.incoming.binding.uses_driver_buffers {
-            self.engine.plan(&self.incoming, deadline)?;
-        }
-        self.cache.executions.insert(id, (std::mem::take(&mut self.incoming), charge));
-        Ok(())
-    }
-
-    fn bind_incoming(&mut self, about_to_run: bool) -> Result<(), Failure> {
-        self.cache.resolve(&mut self.incoming)?;
-        let _span = tracing::trace_span!("validate").entered();
-        let Execution { request, binding } = &mut self.incoming;
-        binding.prefetch(request);
-        binding.bind(request, self.model, self.engine.signature(), about_to_run)
-    }
-
-    #[inline]
-    fn send(&mut self, sequence: Sequence) -> Result<(), Ended> {
-        self.reply.encode(sequence, &mut self.packet);
-        if self.packet.len() > self.results.capacity() {
-            self.context.monitor.detours.add_one();
-            let parcel = Parcel::Packet(Datum::to_bytes(&self.packet).into());
-            self.context.client.send(&ServerMessage::Parcel(self.context.id, parcel), &[]);
-            self.packet.clear();
-            self.packet.push(Datum::detour(sequence));
-        }
-        let rung = self.results.write_blocking(&self.packet, Deadline::NEVER)?;
-        self.requests.waiter().expect_slow_peer(rung.sleeper);
-        Ok(())
     }
 }

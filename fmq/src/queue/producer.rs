@@ -133,7 +133,7 @@ impl<T: Plain> Writing<'_, T> {
         end.advance(self.written);
         // Release: pairs with the Acquire in `Consumer::look`.
         end.link.region.stamp(stamp).store(end.position, Release);
-        let rung = end.link.theirs().bell.ring();
+        let rung = if self.written > 0 { end.link.theirs().bell.ring() } else { Rung::default() };
         // The consumer polls no further than the next batch's cell, so we can own the one after it.
         let ahead = end.index((2 * Layout::<T>::PER_CELL).min(end.slack()));
         end.link.region.prefetch(Layout::<T>::stamp(ahead), Access::ReadWrite);

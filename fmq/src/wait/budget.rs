@@ -29,6 +29,14 @@ pub struct Budget {
     max_pollers: usize,
 }
 
+/// One stretch of polling.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Bill {
+    pub now: Nanos,
+    pub polled: Nanos,
+    pub paid_off: bool,
+}
+
 impl Budget {
     /// A budget of `share` of one core, on the cores that affinity and quota give this thread.
     pub fn new(share: f64) -> Self {
@@ -60,9 +68,12 @@ impl Budget {
             && self.pollers.fetch_update(Relaxed, Relaxed, take).is_ok()
     }
 
-    /// Gives the place back and settles the bill.
-    pub(super) fn leave(&self, now: Nanos, polled: Nanos, paid_off: bool) {
+    #[inline]
+    pub(super) fn leave(&self) {
         self.pollers.fetch_sub(1, Relaxed);
+    }
+
+    pub(super) fn settle(&self, Bill { now, polled, paid_off }: Bill) {
         let owed = polled as i64 - if paid_off { WAKE_UP_COST as i64 } else { 0 };
         let delay = (owed as f64 / self.share) as i64;
         let _ = self.paid_at.fetch_update(Relaxed, Relaxed, |paid_at| {

@@ -4,6 +4,7 @@ use std::hint::spin_loop;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use super::budget::Bill;
 use super::{Bell, Budget, Forecast, Step, WaitPolicy};
 use crate::clock::{self, Deadline, Nanos};
 use crate::sync::atomic::AtomicU32;
@@ -72,6 +73,8 @@ pub struct Waiter {
     budget: Arc<Budget>,
     counters: Arc<WaitCounters>,
     woke_peer: bool,
+    /// Settled at the next chance, not between an event and the response to it.
+    unsettled: Option<Bill>,
 }
 
 impl Default for Waiter {
@@ -98,6 +101,7 @@ impl Waiter {
             budget,
             counters: Arc::default(),
             woke_peer: false,
+            unsettled: None,
         }
     }
 
@@ -155,6 +159,9 @@ impl Waiter {
         self.forecast.begin(started, std::mem::take(&mut self.woke_peer));
         let (mut now, mut may_poll) = (started, true);
         while now < deadline.0 {
+            if let Some(bill) = self.unsettled.take() {
+                self.budget.settle(bill);
+            }
             let until = match if may_poll { self.step(bell, started, now) } else { Step::Sleep } {
                 Step::Poll(until) => {
                     match self.poll(now, until.min(deadline.0), &ready) {
@@ -219,7 +226,7 @@ impl Waiter {
     }
 
     #[inline]
-    fn poll(&self, from: Nanos, until: Nanos, ready: &impl Fn() -> bool) -> Polled {
+    fn poll(&mut self, from: Nanos, until: Nanos, ready: &impl Fn() -> bool) -> Polled {
         let metered = self.policy == WaitPolicy::Adaptive;
         let mut now = from;
         if spin(&mut now, if metered { until.min(from + UNMETERED) } else { until }, ready) {
@@ -232,7 +239,8 @@ impl Waiter {
             return Polled::Refused;
         }
         let caught = spin(&mut now, until, ready);
-        self.budget.leave(now, now.min(until) - from, caught);
+        self.budget.leave();
+        self.unsettled = Some(Bill { now, polled: now.min(until) - from, paid_off: caught });
         if caught { Polled::Caught(now) } else { Polled::RanOut }
     }
 }

@@ -1,0 +1,179 @@
+//! Answers one packet: decode, resolve, validate, execute, encode, send.
+
+use burst_fmq::wait::Rung;
+use burst_fmq::{Deadline, Producer, clock};
+use burst_protocol::control::{Id, Parcel, ServerMessage};
+use burst_protocol::request::{self, Command, ExecutionId, NO_DEADLINE};
+use burst_protocol::result::Reply;
+use burst_protocol::{Datum, Failure, Sequence, Status};
+
+use super::Context;
+use super::cache::Cache;
+use super::engine::{Engine, Execution};
+use super::mailbox::Ended;
+
+pub(super) struct Worker<'a> {
+    /// The request to answer, and then its result. Reused from call to call, as are the next two.
+    pub packet: Vec<Datum>,
+    incoming: Execution,
+    reply: Reply,
+    pub cache: Cache<'a>,
+    context: Context<'a>,
+    model: Id,
+    results: Producer<Datum>,
+    engine: Engine<'a>,
+    last_command: Option<Command>,
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(
+        context: Context<'a>,
+        model: Id,
+        results: Producer<Datum>,
+        engine: Engine<'a>,
+    ) -> Self {
+        let (incoming, reply) = Default::default();
+        let (packet, cache) = (Vec::with_capacity(64), Cache::new(context));
+        Self { packet, incoming, reply, cache, context, model, results, engine, last_command: None }
+    }
+
+    #[inline]
+    pub fn serve_packet(&mut self) -> Result<Rung, Ended> {
+        let monitor = self.context.monitor;
+        if let [marker] = self.packet[..]
+            && marker.is_detour()
+        {
+            monitor.detours.add_one();
+            self.packet.clear();
+            self.packet.extend(Datum::from_bytes(&self.cache.take_detoured()?));
+        }
+        let sequence = request::sequence(&self.packet);
+        self.answer(sequence);
+        if let Some(Command::Run { .. } | Command::Execute { .. }) = self.last_command {
+            monitor.calls.add_one();
+            if self.reply.status != Status::Success {
+                monitor.failures.add_one();
+            }
+        }
+        let rung = self.send(sequence)?;
+        // Unpinned only now, when the client is no longer waiting.
+        self.incoming.binding.sources.clear();
+        Ok(rung)
+    }
+
+    /// Goes through the motions of the last call, without the model and without an answer.
+    ///
+    /// A core that has idled has lost its caches and its address translations, which makes this
+    /// path several microseconds slower. A nap ends early enough to pay for that beforehand.
+    pub fn rehearse(&mut self) {
+        self.engine.warm();
+        let Some(Command::Run { execution, .. }) = self.last_command else { return };
+        if self
+            .cache
+            .executions
+            .get(&execution)
+            .is_some_and(|(found, _)| !found.binding.uses_driver_buffers)
+        {
+            self.packet.clear();
+            self.packet.push(request::run(0, execution, NO_DEADLINE));
+            self.engine.swap_understudy();
+            self.answer(0);
+            self.engine.swap_understudy();
+            self.packet.clear();
+            let _ = self.send(0);
+        }
+    }
+
+    /// Not inlined, so that a rehearsal and a call run the same instructions.
+    #[inline(never)]
+    fn answer(&mut self, sequence: Sequence) {
+        self.reply.clear();
+        if let Err(failure) = self.obey(sequence) {
+            self.reply.fail(&failure);
+        }
+        self.reply.encode(sequence, &mut self.packet);
+    }
+
+    #[inline]
+    fn obey(&mut self, sequence: Sequence) -> Result<(), Failure> {
+        let command = request::decode(&self.packet, &mut self.incoming.request);
+        self.last_command = command.ok();
+        match command
+            .map_err(|error| Failure::general(format!("the request is malformed: {error}")))?
+        {
+            Command::Run { execution, deadline } => {
+                self.run_defined(execution, sequence, Deadline(deadline))
+            }
+            Command::Execute { deadline } => self.run_incoming(sequence, Deadline(deadline)),
+            Command::Define { execution, deadline } => self.define(execution, Deadline(deadline)),
+            Command::Reset => self.engine.reset(),
+        }
+    }
+
+    #[inline]
+    fn run_defined(
+        &mut self,
+        id: ExecutionId,
+        sequence: Sequence,
+        deadline: Deadline,
+    ) -> Result<(), Failure> {
+        let unknown = || Failure::invalid(format!("this burst has no reusable execution {id}"));
+        let (execution, _) = self.cache.executions.get_mut(&id).ok_or_else(unknown)?;
+        execution.binding.prefetch(&execution.request);
+        let dequeued = execution.request.measure.then(clock::now);
+        if execution.binding.uses_driver_buffers {
+            execution.binding.bind(
+                &execution.request,
+                self.model,
+                self.engine.signature(),
+                true,
+            )?;
+        }
+        self.engine.execute(execution, sequence, deadline, dequeued, &mut self.reply)
+    }
+
+    #[inline(never)]
+    fn run_incoming(&mut self, sequence: Sequence, deadline: Deadline) -> Result<(), Failure> {
+        let dequeued = self.incoming.request.measure.then(clock::now);
+        self.bind_incoming(true)?;
+        self.engine.execute(&self.incoming, sequence, deadline, dequeued, &mut self.reply)
+    }
+
+    #[cold]
+    fn define(&mut self, id: ExecutionId, deadline: Deadline) -> Result<(), Failure> {
+        let quotas = &self.context.client.quotas;
+        let bytes = self.packet.len() * size_of::<request::Operand>();
+        let charge = [quotas.executions.charge(1)?, quotas.request_bytes.charge(bytes as u64)?];
+        self.bind_incoming(false)?;
+        if !self.incoming.binding.uses_driver_buffers {
+            self.engine.plan(&self.incoming, deadline)?;
+        }
+        self.cache.executions.insert(id, (std::mem::take(&mut self.incoming), charge));
+        Ok(())
+    }
+
+    fn bind_incoming(&mut self, about_to_run: bool) -> Result<(), Failure> {
+        self.cache.resolve(&mut self.incoming)?;
+        let _span = tracing::trace_span!("validate").entered();
+        let Execution { request, binding } = &mut self.incoming;
+        binding.prefetch(request);
+        binding.bind(request, self.model, self.engine.signature(), about_to_run)
+    }
+
+    #[inline(never)]
+    fn send(&mut self, sequence: Sequence) -> Result<Rung, Ended> {
+        if self.packet.len() > self.results.capacity() {
+            self.detour(sequence);
+        }
+        Ok(self.results.write_blocking(&self.packet, Deadline::NEVER)?)
+    }
+
+    #[cold]
+    fn detour(&mut self, sequence: Sequence) {
+        self.context.monitor.detours.add_one();
+        let parcel = Parcel::Packet(Datum::to_bytes(&self.packet).into());
+        self.context.client.send(&ServerMessage::Parcel(self.context.id, parcel), &[]);
+        self.packet.clear();
+        self.packet.push(Datum::detour(sequence));
+    }
+}
