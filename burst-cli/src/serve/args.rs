@@ -91,7 +91,7 @@ pub struct LimitArgs {
     /// Memories, rings and driver buffers of one connection
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(Limits::default().mapped_bytes))]
     max_mapped_bytes: ByteSize,
-    /// One model that a client sends, with its external files
+    /// The models that one connection is preparing, with their external files
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize(Limits::default().model_bytes))]
     max_model_bytes: ByteSize,
     /// One plan's scratch memory and computed constants
