@@ -164,19 +164,26 @@ fn paths(criterion: &mut Criterion, bytes: usize) -> Result<()> {
     let no_room =
         model.burst_with(&BurstOptions { request_capacity: 1, ..BurstOptions::default() })?;
     type Path<'a> = &'a dyn Fn(Request<'_>) -> burst_client::Result<Outputs>;
-    let paths: [(&str, Path<'_>); 5] = [
-        ("one-shot", &|request| burst.execute(request)),
-        ("one-shot, packet over the socket", &|request| no_room.execute(request)),
-        ("synchronous", &|request| model.execute(request)),
-        ("asynchronous", &|request| model.submit(request)?.wait()),
-        ("fenced", &|request| Ok(model.submit_fenced(request, Fences::default())?.wait()?.outputs)),
+    let paths: [(&str, Path<'_>, bool); 6] = [
+        ("one-shot", &|request| burst.execute(request), false),
+        ("one-shot, alternating buffers", &|request| burst.execute(request), true),
+        ("one-shot, packet over the socket", &|request| no_room.execute(request), true),
+        ("synchronous", &|request| model.execute(request), false),
+        ("asynchronous", &|request| model.submit(request)?.wait(), false),
+        (
+            "fenced",
+            &|request| Ok(model.submit_fenced(request, Fences::default())?.wait()?.outputs),
+            false,
+        ),
     ];
-    let (mut input, mut output) =
-        (Buffer::new(DataType::U32, &dims)?, Buffer::new(DataType::U32, &dims)?);
-    for (name, path) in paths {
+    let buffer = || Buffer::new(DataType::U32, &dims);
+    let (mut inputs, mut output) = ([buffer()?, buffer()?], buffer()?);
+    // A request that is the same as the one before it travels as one datum, so time both kinds.
+    for (name, path, alternate) in paths {
         time(&mut group, name, |value| {
+            let input = &mut inputs[if alternate { value as usize % 2 } else { 0 }];
             fill(input.values_mut()?, value);
-            path(Request::new().input(&input).output(&mut output))?;
+            path(Request::new().input(&*input).output(&mut output))?;
             check(output.values()?, value)
         });
     }

@@ -34,6 +34,7 @@ pub mod tag {
     pub const SHORT: u8 = 9;
     pub const RESET: u8 = 10;
     pub const DETOUR: u8 = 11;
+    pub const REPEAT: u8 = 12;
 }
 
 /// One element of a packet. The tag gives the other fields their meaning; unused ones are zero.

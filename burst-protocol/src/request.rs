@@ -92,6 +92,8 @@ pub enum Command {
     Define { execution: ExecutionId, deadline: u64 },
     /// Run a request that was defined. One datum.
     Run { execution: ExecutionId, deadline: u64 },
+    /// Run the request of the last full packet, which was an `Execute`, again. One datum.
+    Repeat { deadline: u64 },
     /// Put the model's state back to its start. One datum.
     Reset,
 }
@@ -109,6 +111,25 @@ pub fn run(sequence: Sequence, execution: ExecutionId, deadline: u64) -> Datum {
     Datum::new(tag::SHORT, 0, sequence, execution.get().into(), deadline)
 }
 
+/// The whole packet of a [`Command::Repeat`].
+#[inline]
+pub fn repeat(sequence: Sequence, deadline: u64) -> Datum {
+    Datum::new(tag::REPEAT, 0, sequence, 0, deadline)
+}
+
+/// Whether two full packets differ in nothing but their sequence numbers and deadlines.
+#[inline]
+pub fn repeats(packet: &[Datum], earlier: &[Datum]) -> bool {
+    let ([header, body @ .., end], [earlier_header, earlier_body @ .., earlier_end]) =
+        (packet, earlier)
+    else {
+        return false;
+    };
+    Datum { word: earlier_header.word, ..*header } == *earlier_header
+        && Datum { first: earlier_end.first, ..*end } == *earlier_end
+        && body == earlier_body
+}
+
 /// Replaces `packet` with the encoded command. One-datum commands ignore `request`.
 pub fn encode(
     sequence: Sequence,
@@ -119,6 +140,7 @@ pub fn encode(
     packet.clear();
     match command {
         Command::Run { execution, deadline } => packet.push(run(sequence, execution, deadline)),
+        Command::Repeat { deadline } => packet.push(repeat(sequence, deadline)),
         Command::Reset => packet.push(Datum::new(tag::RESET, 0, sequence, 0, 0)),
         Command::Execute { deadline } => encode_full(sequence, 0, deadline, request, packet)?,
         Command::Define { execution, deadline } => {
@@ -185,6 +207,9 @@ pub fn decode(packet: &[Datum], request: &mut Request) -> Result<Command, Decode
         [Datum { tag: tag::SHORT, more: 0, flags: 0, first, second: deadline, .. }] => {
             let execution = u32::try_from(first).ok().and_then(ExecutionId::new);
             Ok(Command::Run { execution: execution.ok_or(DecodeError::Field(0))?, deadline })
+        }
+        [Datum { tag: tag::REPEAT, more: 0, flags: 0, first: 0, second: deadline, .. }] => {
+            Ok(Command::Repeat { deadline })
         }
         [Datum { tag: tag::RESET, more: 0, flags: 0, first: 0, second: 0, .. }] => {
             Ok(Command::Reset)

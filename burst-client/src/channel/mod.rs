@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use burst_fmq::wait::{Budget, Waiter};
+use burst_fmq::wait::{Budget, Rung, Waiter};
 use burst_fmq::{Consumer, Deadline, Producer, WaitPolicy};
 use burst_protocol::control::{Answer, BurstSetup, ClientMessage, Note, Question};
 use burst_protocol::request::{self, Command, ExecutionId};
@@ -37,6 +37,8 @@ pub(crate) struct Channel {
     /// Where to leave the reply to each unanswered call, oldest first.
     unanswered: VecDeque<Arc<Mutex<Delivery>>>,
     outgoing: Vec<Datum>,
+    /// The last packet that `send` wrote out.
+    repeatable: Vec<Datum>,
     /// Not empty between calls only while a reply waits for its parcels.
     incoming: Vec<Datum>,
     /// Final: the server has gone, or has stopped making sense.
@@ -102,7 +104,7 @@ impl Channel {
         let mut unanswered = VecDeque::from(vec![nowhere; options.request_capacity]);
         incoming.clear();
         unanswered.clear();
-        let (doorbell, outgoing) = (Arc::new(doorbell), Vec::new());
+        let doorbell = Arc::clone(port.doorbell.get_or_init(|| Arc::new(doorbell)));
         Ok(Self {
             epoch,
             doorbell,
@@ -112,7 +114,8 @@ impl Channel {
             clock: link.clock,
             sent: 0,
             unanswered,
-            outgoing,
+            outgoing: Vec::new(),
+            repeatable: Vec::new(),
             incoming,
             broken: false,
             remote,
@@ -196,16 +199,29 @@ impl Channel {
         let sequence = self.admit()?;
         let command = command(self.clock.convert(deadline));
         request::encode(sequence, command, request, &mut self.outgoing).map_err(Error::invalid)?;
-        if self.outgoing.len() > self.requests.capacity() {
-            // The marker must be sure of its place before the packet goes.
-            self.requests.reserve(1)?;
-            let note = Note::Packet(Datum::to_bytes(&self.outgoing).into());
-            self.link().send_by(deadline, &ClientMessage::Note(self.remote.id, note), &[])?;
-            self.outgoing = vec![Datum::detour(sequence)];
-        }
-        let rung = self.requests.write(&self.outgoing)?;
+        let rung = match command {
+            Command::Execute { deadline } if request::repeats(&self.outgoing, &self.repeatable) => {
+                self.requests.write(&[request::repeat(sequence, deadline)])?
+            }
+            _ => {
+                let rung = self.write_outgoing(sequence, deadline)?;
+                std::mem::swap(&mut self.outgoing, &mut self.repeatable);
+                rung
+            }
+        };
         self.record(rung.sleeper, deadline, ticket);
         Ok(())
+    }
+
+    fn write_outgoing(&mut self, sequence: Sequence, deadline: Deadline) -> Result<Rung> {
+        if self.outgoing.len() <= self.requests.capacity() {
+            return Ok(self.requests.write(&self.outgoing)?);
+        }
+        // The marker must be sure of its place before the packet goes.
+        self.requests.reserve(1)?;
+        let note = Note::Packet(Datum::to_bytes(&self.outgoing).into());
+        self.link().send_by(deadline, &ClientMessage::Note(self.remote.id, note), &[])?;
+        Ok(self.requests.write(&[Datum::detour(sequence)])?)
     }
 
     /// Has the server check and keep a request, and waits for that.

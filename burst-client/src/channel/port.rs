@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use burst_fmq::{Deadline, Interrupter};
 use burst_protocol::control::Parcel;
@@ -14,6 +14,8 @@ use crate::{Error, Result};
 
 pub(crate) struct Port {
     pub cache: Arc<MemoryCache>,
+    /// Set once the server has sent it.
+    pub doorbell: OnceLock<Arc<OwnedFd>>,
     rings: [Interrupter; 2],
     inbox: Mutex<Inbox>,
     changed: Condvar,
@@ -37,7 +39,13 @@ pub(super) struct Spill {
 
 impl Port {
     pub fn new(cache: Arc<MemoryCache>, rings: [Interrupter; 2]) -> Self {
-        Self { cache, rings, inbox: Mutex::default(), changed: Condvar::new() }
+        Self {
+            cache,
+            doorbell: OnceLock::new(),
+            rings,
+            inbox: Mutex::default(),
+            changed: Condvar::new(),
+        }
     }
 
     pub fn deliver(&self, parcel: Parcel, memory: Option<OwnedFd>) -> Result<()> {
@@ -60,6 +68,10 @@ impl Port {
         self.inbox.lock().closed = true;
         self.changed.notify_one();
         self.rings.iter().for_each(Interrupter::close);
+        // A stopped or wedged server would not close its own end.
+        if let Some(doorbell) = self.doorbell.get() {
+            let _ = rustix::net::shutdown(doorbell, rustix::net::Shutdown::Both);
+        }
     }
 
     pub(super) fn take_packet(&self, wait: Option<Deadline>) -> Result<Option<Vec<u8>>> {

@@ -16,7 +16,7 @@ use super::{Hold, Memory, MemoryCache};
 use crate::{Error, Result};
 
 /// The start of each tensor is fetched ahead; the hardware prefetcher follows on from there.
-const PREFETCH_BYTES: usize = 1024;
+const PREFETCH_BYTES: usize = 4096;
 
 #[derive(Debug)]
 pub(crate) struct Exclusive {

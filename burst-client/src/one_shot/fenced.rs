@@ -84,7 +84,7 @@ impl<'a> Fenced<'a> {
             if workspace.ticket.delivery.reply.status == Status::Success {
                 rustix::io::write(&signal, &[1])?;
             }
-            drop(reader);
+            drop((reader, definition));
             Ok(Answered { lease, workspace, fence_wait })
         };
         let task = Task::spawn("burst-fence", run)?;

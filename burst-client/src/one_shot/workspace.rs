@@ -10,7 +10,7 @@ use super::request::{Input, Output, Request, Source, Target};
 use crate::channel::{Channel, FixedDims, Ticket};
 use crate::memory::{Exclusive, Packer};
 use crate::operands::{FIRST_CAPACITY, Pools, wire_dims};
-use crate::{Burst, Error, Hold, Outputs, Result};
+use crate::{Buffer, Burst, Error, Hold, Outputs, Result};
 
 /// Stands for the staging memory until its size, and so its slot, is known.
 const STAGED: u32 = u32::MAX;
@@ -109,8 +109,12 @@ impl Workspace {
         for (index, (output, operand)) in
             request.outputs.iter_mut().zip(&self.wire.outputs).enumerate()
         {
-            if matches!(output.target, Target::InPlace(_)) {
-                continue;
+            match &output.target {
+                Target::InPlace(_) => continue,
+                Target::Buffer(buffer) if has_fixed_shape(buffer, &signature.outputs[index]) => {
+                    continue;
+                }
+                _ => {}
             }
             let (dims, len) = self.ticket.shape(signature, index)?;
             let spill = self.ticket.take_spill(index).filter(|_| operand.may_spill);
@@ -146,6 +150,13 @@ impl Workspace {
             timing: reply.timing,
         })
     }
+}
+
+#[inline]
+fn has_fixed_shape(buffer: &Buffer, spec: &TensorSpec) -> bool {
+    spec.shape
+        .dims()
+        .is_some_and(|dims| dims.iter().copied().eq(buffer.dims().iter().copied().map(Some)))
 }
 
 #[inline]

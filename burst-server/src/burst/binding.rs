@@ -13,7 +13,7 @@ use crate::driver_buffer::{DriverBuffer, uninitialised};
 use crate::pool::Pool;
 
 /// How much of each argument is fetched ahead; the hardware prefetcher follows on from there.
-const PREFETCH_BYTES: usize = 1024;
+const PREFETCH_BYTES: usize = 4096;
 
 /// One of a request's pools, pinned for as long as the binding lasts.
 pub(super) struct Source {
@@ -59,6 +59,8 @@ pub(super) struct Binding {
     pub outputs: Vec<BoundOutput>,
     /// Driver buffers change between calls, so their requests are checked before each.
     pub uses_driver_buffers: bool,
+    /// Set by a successful `bind`. Whoever changes the request clears it.
+    pub is_valid: bool,
     claims: Vec<Claim>,
 }
 
@@ -108,6 +110,7 @@ impl Binding {
             self.outputs.push(output);
         }
         self.check_overlaps()?;
+        self.is_valid = true;
         if empty_buffer && about_to_run { Err(uninitialised()) } else { Ok(()) }
     }
 

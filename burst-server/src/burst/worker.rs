@@ -49,7 +49,9 @@ impl<'a> Worker<'a> {
         }
         let sequence = request::sequence(&self.packet);
         self.answer(sequence);
-        if let Some(Command::Run { .. } | Command::Execute { .. }) = self.last_command {
+        if let Some(Command::Run { .. } | Command::Execute { .. } | Command::Repeat { .. }) =
+            self.last_command
+        {
             monitor.calls.add_one();
             if self.reply.status != Status::Success {
                 monitor.failures.add_one();
@@ -98,13 +100,21 @@ impl<'a> Worker<'a> {
     fn obey(&mut self, sequence: Sequence) -> Result<(), Failure> {
         let command = request::decode(&self.packet, &mut self.incoming.request);
         self.last_command = command.ok();
+        if command.is_err() {
+            // Half a request must not be there to repeat.
+            self.incoming = Execution::default();
+        }
         match command
             .map_err(|error| Failure::general(format!("the request is malformed: {error}")))?
         {
             Command::Run { execution, deadline } => {
                 self.run_defined(execution, sequence, Deadline(deadline))
             }
-            Command::Execute { deadline } => self.run_incoming(sequence, Deadline(deadline)),
+            Command::Execute { deadline } => {
+                self.incoming.binding.is_valid = false;
+                self.run_incoming(sequence, Deadline(deadline))
+            }
+            Command::Repeat { deadline } => self.run_incoming(sequence, Deadline(deadline)),
             Command::Define { execution, deadline } => self.define(execution, Deadline(deadline)),
             Command::Reset => self.engine.reset(),
         }
@@ -144,6 +154,7 @@ impl<'a> Worker<'a> {
         let quotas = &self.context.client.quotas;
         let bytes = self.packet.len() * size_of::<request::Operand>();
         let charge = [quotas.executions.charge(1)?, quotas.request_bytes.charge(bytes as u64)?];
+        self.incoming.binding.is_valid = false;
         self.bind_incoming(false)?;
         if !self.incoming.binding.uses_driver_buffers {
             self.engine.plan(&self.incoming, deadline)?;
@@ -157,6 +168,10 @@ impl<'a> Worker<'a> {
         let _span = tracing::trace_span!("validate").entered();
         let Execution { request, binding } = &mut self.incoming;
         binding.prefetch(request);
+        // A slot always means the same memory, so what was checked about it still holds.
+        if binding.is_valid && !binding.uses_driver_buffers {
+            return Ok(());
+        }
         binding.bind(request, self.model, self.engine.signature(), about_to_run)
     }
 
