@@ -32,7 +32,8 @@ def latencies(call: Call, seconds: float, rate: float | None) -> list[int]:
     finish = beat + seconds * 1e9
     while True:
         if rate:
-            beat += round(1e9 / rate)
+            period = round(1e9 / rate)
+            beat += period * max(1, (clock() - beat) // period)
             time.sleep(max(0, beat - clock()) / 1e9)
         start = clock()
         call()

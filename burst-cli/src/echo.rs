@@ -1,13 +1,24 @@
 //! The function that `burst bench --echo` calls, to time the transport with almost no work behind it.
 
+use anyhow::{Error, ensure};
 use burst_model::{Call, RunError, Signature, TensorSpec};
 use burst_server::Function;
+use bytesize::ByteSize;
+
+use crate::inputs::MAX_INVENTED;
 
 /// What a server calls the function.
 pub const NAME: &str = "echo";
 
 /// Words in a cache line.
 const LINE: usize = 16;
+
+/// Parses the size of a request.
+pub fn size(text: &str) -> anyhow::Result<usize> {
+    let size: ByteSize = text.parse().map_err(Error::msg)?;
+    ensure!(size <= MAX_INVENTED, "the limit is {MAX_INVENTED}");
+    Ok(size.0.try_into()?)
+}
 
 pub fn signature(bytes: usize) -> Signature {
     let tensor = |name| vec![TensorSpec::of::<u8>(name, [bytes])];

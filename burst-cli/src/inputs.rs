@@ -7,6 +7,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use burst_model::{Signature, Tensor, TensorSpec};
+use bytesize::ByteSize;
+
+/// A small file can declare inputs of any size.
+pub const MAX_INVENTED: ByteSize = ByteSize::gib(1);
 
 /// The file for each input, in the model's order. Files without a name fill the places that named
 /// ones leave.
@@ -60,18 +64,21 @@ pub fn read(file: &Path, spec: &TensorSpec, stacked: bool) -> Result<Tensor> {
 
 /// A tensor for every input: from its file, or else made up.
 pub fn read_or_invent(args: &[OsString], signature: &Signature) -> Result<Vec<Tensor>> {
-    let files = assign(args, signature)?.into_iter().zip(&signature.inputs);
-    files
-        .map(|(file, spec)| file.map_or_else(|| invent(spec), |file| read(file, spec, false)))
-        .collect()
+    let mut room = MAX_INVENTED.0;
+    let tensor = |(file, spec): (Option<&Path>, _)| match file {
+        Some(file) => read(file, spec, false),
+        None => invent(spec, &mut room).with_context(|| format!("{spec} needs an --input")),
+    };
+    assign(args, signature)?.into_iter().zip(&signature.inputs).map(tensor).collect()
 }
 
 /// Seeded noise, with every open dimension 1. Integers that may be indices or sizes are zero.
-fn invent(spec: &TensorSpec) -> Result<Tensor> {
-    let dims = spec.shape.dims();
-    let dims = dims.with_context(|| format!("{spec} has no known rank; give it with --input"))?;
+fn invent(spec: &TensorSpec, room: &mut u64) -> Result<Tensor> {
+    let dims = spec.shape.dims().context("its rank is unknown")?;
     let dims = Vec::from_iter(dims.iter().map(|dim| dim.unwrap_or(1)));
-    let mut tensor = Tensor::zeros(spec.dtype, &dims).with_context(|| spec.to_string())?;
+    let left = spec.dtype.byte_len(&dims).and_then(|len| room.checked_sub(len as u64));
+    *room = left.with_context(|| format!("the limit on made-up inputs is {MAX_INVENTED}"))?;
+    let mut tensor = Tensor::zeros(spec.dtype, &dims)?;
     let mut random = fastrand::Rng::with_seed(0);
     if spec.dtype.is_float() {
         tensor.write_floats((0..tensor.len()).map(|_| random.f64()));

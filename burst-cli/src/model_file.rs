@@ -3,16 +3,12 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::num::NonZeroUsize;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use burst_client::ModelSource;
 use burst_executor::{Model, Options};
-use rustix::fs::{self, Mode, OFlags, ResolveFlags};
-use rustix::io::Errno;
-
-/// Without `NONBLOCK`, opening a FIFO would wait for a writer.
-const FOR_READING: OFlags = OFlags::RDONLY.union(OFlags::CLOEXEC).union(OFlags::NONBLOCK);
 
 /// Fetches a file that a model names.
 pub type External<'a> = &'a mut dyn FnMut(&str) -> io::Result<Vec<u8>>;
@@ -20,12 +16,14 @@ pub type External<'a> = &'a mut dyn FnMut(&str) -> io::Result<Vec<u8>>;
 pub struct ModelFile {
     pub path: PathBuf,
     pub bytes: Vec<u8>,
+    source: ModelSource,
 }
 
 impl ModelFile {
     pub fn read(path: &Path) -> Result<Self> {
-        let bytes = read_all(fs::open(path, FOR_READING, Mode::empty()));
-        Ok(Self { bytes: bytes.with_context(|| format!("{path:?}"))?, path: path.into() })
+        let source = ModelSource::file(path)?;
+        let bytes = source.as_fd().try_clone_to_owned().and_then(read_all);
+        Ok(Self { bytes: bytes.with_context(|| format!("{path:?}"))?, path: path.into(), source })
     }
 
     /// Where its external files may be.
@@ -46,14 +44,7 @@ impl ModelFile {
         &self,
         parser: impl FnOnce(&[u8], External<'_>) -> Result<T, E>,
     ) -> Result<T> {
-        let mut external = |name: &str| {
-            let folder = fs::open(self.folder(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-            match fs::openat2(folder, name, FOR_READING, Mode::empty(), ResolveFlags::BENEATH) {
-                Err(Errno::XDEV) => Err(io::Error::other("it is outside the model's folder")),
-                opened => read_all(opened),
-            }
-        };
-        let parsed = parser(&self.bytes, &mut external);
+        let parsed = parser(&self.bytes, &mut |name| read_all(self.source.open_external(name)?));
         parsed.map_err(|error| error.into().context(format!("{:?}", self.path)))
     }
 }
@@ -63,8 +54,8 @@ pub fn folder_of(path: &Path) -> PathBuf {
     Path::new(".").join(path.parent().unwrap_or(path))
 }
 
-fn read_all(file: rustix::io::Result<OwnedFd>) -> io::Result<Vec<u8>> {
-    let (mut file, mut bytes) = (File::from(file?), Vec::new());
+fn read_all(file: OwnedFd) -> io::Result<Vec<u8>> {
+    let (mut file, mut bytes) = (File::from(file), Vec::new());
     if !file.metadata()?.is_file() {
         return Err(io::Error::other("not a regular file"));
     }

@@ -7,9 +7,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
-use bytesize::ByteSize;
 
 use super::pace::Schedule;
+use crate::echo;
 use crate::values::{Cpus, Percent, Seconds};
 
 #[derive(clap::Args)]
@@ -18,8 +18,8 @@ pub struct Args {
     #[arg(required_unless_present = "echo")]
     pub model: Option<PathBuf>,
     /// Time the transport alone: the server adds one to each 32-bit word of this many bytes
-    #[arg(long, value_name = "BYTES", conflicts_with_all = ["model", "inputs"])]
-    pub echo: Option<ByteSize>,
+    #[arg(long, value_name = "BYTES", value_parser = echo::size, conflicts_with_all = ["model", "inputs"])]
+    pub echo: Option<usize>,
     /// A .npy file for an input, in the model's order or by name; the others are made up
     #[arg(long = "input", short, value_name = "[NAME=]FILE")]
     pub inputs: Vec<OsString>,

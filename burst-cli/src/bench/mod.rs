@@ -48,7 +48,7 @@ fn in_process(args: &Args, model: &Path) -> Result<(Workload, Report)> {
     }
     let mut loading = Loading::begin(Some(std::process::id()));
     let (signature, mut runner) = match args.echo {
-        Some(bytes) => (echo::signature(bytes.0.try_into()?), None),
+        Some(bytes) => (echo::signature(bytes), None),
         None => {
             let model = ModelFile::read(model)?.prepare(args.threads)?;
             (model.signature().clone(), Some(model.runner()?))
@@ -141,7 +141,7 @@ fn cpu_share(server: &Device, before: &ServerReport, elapsed: Nanos) -> Result<f
 
 fn spawn_server(program: &Program, args: &Args, socket: Option<&Path>) -> Result<Device> {
     let mut options = vec![format!("--threads={}", args.threads)];
-    options.extend(args.echo.map(|bytes| format!("--echo={}", bytes.0)));
+    options.extend(args.echo.map(|bytes| format!("--echo={bytes}")));
     options.extend(args.pin.as_ref().map(|pin| format!("--cpus={}", pin.server)));
     let mut options = Vec::from_iter(options.iter().map(OsStr::new));
     options.extend(socket.iter().flat_map(|socket| ["--socket".as_ref(), socket.as_os_str()]));
@@ -150,7 +150,7 @@ fn spawn_server(program: &Program, args: &Args, socket: Option<&Path>) -> Result
 
 fn workload(args: &Args, signature: &Signature) -> Result<Workload> {
     Ok(match args.echo {
-        Some(bytes) => Workload::Echo { bytes: bytes.0.try_into()?, word: 0 },
+        Some(bytes) => Workload::Echo { bytes, word: 0 },
         None => Workload::Model {
             inputs: inputs::read_or_invent(&args.inputs, signature)?,
             outputs: signature.outputs.len(),

@@ -13,6 +13,7 @@ use bytesize::ByteSize;
 use nix::unistd::{Group, User};
 use tracing::level_filters::LevelFilter;
 
+use crate::echo;
 use crate::values::{Cpus, Percent, Seconds};
 
 #[derive(clap::Args)]
@@ -27,8 +28,8 @@ pub struct Args {
     #[arg(long)]
     pub private: bool,
     /// Also serve "echo", for `burst bench --echo BYTES --socket PATH`
-    #[arg(long, value_name = "BYTES")]
-    pub echo: Option<ByteSize>,
+    #[arg(long, value_name = "BYTES", value_parser = echo::size)]
+    pub echo: Option<usize>,
     /// Keep imported models here, for clients that prepare with a cache token
     #[arg(long, value_name = "DIR")]
     pub cache_dir: Option<PathBuf>,

@@ -68,7 +68,7 @@ pub fn main(args: &Args) -> Result<()> {
     sandbox.enter_reading(&Vec::from_iter(files.values().map(ModelFile::folder)))?;
     if let Some(bytes) = args.echo {
         ensure!(!files.contains_key(echo::NAME), "--echo needs the name {:?}", echo::NAME);
-        server.add_model(echo::NAME, echo::function(bytes.0.try_into()?));
+        server.add_model(echo::NAME, echo::function(bytes));
     }
     for (name, file) in files {
         let model = file.parse(|bytes, external| {

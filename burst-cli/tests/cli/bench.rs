@@ -42,6 +42,8 @@ fn times_a_model_on_given_or_invented_inputs() {
 
     shell.write("any.onnx", models::unary("Relu", DataType::F32));
     shell.fails("bench any.onnx", &["\"x\"", "--input"]);
+    shell.write("vast.onnx", models::vast());
+    shell.fails("bench vast.onnx", &["\"x\"", "limit", "1.0 GiB"]);
     shell.fails(&format!("bench m.onnx --pin {cpu},1023"), &["1023"]);
 }
 

@@ -27,6 +27,12 @@ pub fn unary(operator: &str, dtype: DataType) -> Vec<u8> {
     graph.node(operator, &["x"], &["y"]).output("y").to_bytes()
 }
 
+/// Takes more than a gibibyte, whatever its open dimension is.
+pub fn vast() -> Vec<u8> {
+    let spec = TensorSpec::of::<f32>("x", Shape::from_iter([None, Some(300_000_000)]));
+    OnnxGraph::new().input(spec).node("Relu", &["x"], &["y"]).output("y").to_bytes()
+}
+
 /// Adds two weights that are in the file `location`.
 pub fn with_external_weights(location: &str) -> Vec<u8> {
     let pair = |name| TensorSpec::of::<f32>(name, [2]);

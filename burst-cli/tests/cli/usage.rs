@@ -24,6 +24,7 @@ fn bad_usage_exits_with_2() {
         "serve --socket s --max-call-time inf",
         "bench",
         "bench m.onnx --echo 8",
+        "bench --echo 2GiB",
         "bench --echo 8 --rate 0",
         "bench --echo 8 --jitter 5",
         "bench --echo 8 --clients 0",
