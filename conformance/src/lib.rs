@@ -12,6 +12,11 @@ use std::{fmt, fs, io};
 
 use crate::engine::Engine;
 
+/// The manual's examples, compiled here because this crate links both the builder and the client.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/model-builder.md")]
+struct ModelBuilderManual;
+
 /// Why a case did not pass.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Problem {

@@ -4,6 +4,10 @@ use crate::error::{Result, ensure, invalid};
 use crate::infer::{Operand, check_size, infer, reconcile};
 use crate::{Graph, MAX_NESTING, Node, Quantization, State, Subgraph, TensorSpec, Value, ValueId};
 
+/// The most bytes of names and channel scales in all the outputs and control-flow arguments of a
+/// graph. They are copied or compared at each mention, and one value may be mentioned without end.
+const MAX_PASSED_BYTES: usize = 64 << 20;
+
 impl Graph {
     /// Checks the structure, every declaration, and every node against its operation's rule.
     ///
@@ -11,10 +15,11 @@ impl Graph {
     /// flow is at most [`MAX_NESTING`] deep. Sizes that are still unknown are checked when they
     /// become known, by [`infer`].
     pub fn validate(&self) -> Result<()> {
+        let mut allowance = MAX_PASSED_BYTES;
         let mut depths = Vec::with_capacity(self.subgraphs.len());
         for (index, subgraph) in self.subgraphs.iter().chain([&self.main]).enumerate() {
             let states = if index == self.subgraphs.len() { self.states.as_slice() } else { &[] };
-            check_subgraph(subgraph, states, &self.subgraphs[..index])?;
+            check_subgraph(subgraph, states, &self.subgraphs[..index], &mut allowance)?;
             let called = subgraph.nodes.iter().filter_map(|node| node.op.subgraphs()).flatten();
             let depth = called.map(|id| depths[id.0] + 1).max().unwrap_or(0);
             ensure!(depth <= MAX_NESTING, "control flow nests deeper than {MAX_NESTING}");
@@ -49,8 +54,24 @@ impl<'a> Scope<'a> {
     }
 }
 
-fn check_subgraph(subgraph: &Subgraph, states: &[State], callable: &[Subgraph]) -> Result<()> {
+fn check_subgraph(
+    subgraph: &Subgraph,
+    states: &[State],
+    callable: &[Subgraph],
+    allowance: &mut usize,
+) -> Result<()> {
     subgraph.values.iter().try_for_each(check_value)?;
+    let calls = subgraph.nodes.iter().filter(|node| node.op.subgraphs().is_some());
+    let passed = calls.flat_map(|node| node.inputs.iter().flatten()).chain(&subgraph.outputs);
+    for Value { spec, .. } in passed.filter_map(|id| subgraph.values.get(id.0)) {
+        let scales = match &spec.quantization {
+            Some(Quantization::PerChannel { scales, .. }) => size_of_val(scales.as_slice()),
+            _ => 0,
+        };
+        *allowance = allowance.checked_sub(spec.name.len() + scales).ok_or_else(|| {
+            invalid!("the names and scales of passed values are above the limit of {MAX_PASSED_BYTES} bytes")
+        })?;
+    }
     let defined = subgraph.values.iter().map(|value| value.constant.is_some()).collect();
     let mut scope = Scope { values: &subgraph.values, defined };
     for &id in subgraph.inputs.iter().chain(states.iter().map(|state| &state.current)) {

@@ -164,3 +164,14 @@ fn every_unsupported_operation_has_its_reason() {
     let answers = nnapi::support(&Model { main, ..outer }).unwrap();
     assert!(answers[0].refusal.as_ref().unwrap().contains("SOFTMAX"), "{answers:?}");
 }
+
+#[test]
+fn a_small_model_cannot_ask_for_endless_copies_of_its_scales() {
+    let weights = given(TensorQuant8SymmPerChannel, &[50_000]).per_channel(&[1.0; 50_000], 0);
+    let mut model = model(Code::DEQUANTIZE, &[vec![weights]], 1);
+    for _ in 0..1000 {
+        let y = model.main.add_output(Operand::new(TensorFloat32, &[]));
+        model.main.add_operation(Code::DEQUANTIZE, &[0], &[y]);
+    }
+    assert!(nnapi::import(&model).unwrap_err().to_string().contains("past the limit"));
+}

@@ -7,7 +7,8 @@ use std::process::Command;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use burst_model::Tensor;
+use burst_importers::testing::OnnxGraph;
+use burst_model::{Tensor, TensorSpec};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::{Value, json};
@@ -101,4 +102,47 @@ fn a_folder_without_cases_is_an_error() {
     }
     fs::write(folder.path().join("model.tflite"), "not a model").unwrap();
     assert!(conformance(folder.path(), &[]).1.ends_with("0 passed, 1 failed, 0 skipped\n"));
+}
+
+/// A model folder whose `sub` folder expects `y` from `operator` on `x`.
+fn model_folder(folder: &Path, operator: &str, sub: &str, [x, y]: [Tensor; 2]) {
+    let input = TensorSpec::new("x", x.dtype(), [2]);
+    let model = OnnxGraph::new().input(input).node(operator, &["x"], &["y"]).output("y");
+    fs::create_dir_all(folder.join(sub)).unwrap();
+    fs::write(folder.join("model.onnx"), model.to_bytes()).unwrap();
+    fs::write(folder.join(sub).join("input_0.npy"), x.to_npy()).unwrap();
+    fs::write(folder.join(sub).join("output_0.npy"), y.to_npy()).unwrap();
+}
+
+#[test]
+fn model_folders_are_judged_by_their_tolerances() {
+    let root = tempfile::tempdir().unwrap();
+    let add = |name: &str, operator, sub, pair| {
+        model_folder(&root.path().join(name), operator, sub, pair)
+    };
+    let bytes = |error: i8| [tensor(&[2], &[1i8, 2]), tensor(&[2], &[-1, -2 + error])];
+    let stream =
+        |error: i8| [tensor(&[2, 2], &[1i8, 2, 3, 4]), tensor(&[2, 2], &[-1, -2, -3, -4 + error])];
+    let floats = |error: f32| [tensor(&[2], &[100f32, 0.0]), tensor(&[2], &[-100.0, error])];
+    add("default", "Neg", "case0", bytes(1));
+    add("bad_default", "Neg", "case0", bytes(2));
+    add("listed", "Neg", "case0", bytes(2));
+    add("listed", "Neg", "stream", stream(4));
+    add("bad_listed", "Neg", "stream", stream(5));
+    add("bad_own", "Neg", "case0", bytes(1));
+    add("float", "Neg", "case0", floats(1e-3));
+    add("bad_float", "Neg", "case0", floats(3e-3));
+    add("bad_empty", "Neg", "notes", floats(0.0));
+    add("unknown", "NoSuchOperator", "case0", floats(0.0));
+    let table = "| Name | Tolerance |\n|---|---|\n| `listed` | 2 (stream 4) |\n| `bad_listed` | 9 (stream 4) |\n";
+    fs::write(root.path().join("README.md"), table).unwrap();
+    fs::write(root.path().join("bad_own/tolerance.json"), r#"{"steps": 0}"#).unwrap();
+    let (code, log) = conformance(root.path(), &[]);
+    assert_eq!(
+        (code, log.lines().last()),
+        (Some(1), Some("3 passed, 5 failed, 1 skipped")),
+        "{log}"
+    );
+    assert_eq!(log.matches("FAILED bad_").count(), 5, "{log}");
+    assert!(log.contains("bad_listed: stream: call 1: output 0: element 1 is -4, not 1"), "{log}");
 }

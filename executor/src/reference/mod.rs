@@ -6,7 +6,7 @@
 
 mod control;
 mod detection;
-mod elementwise;
+pub(crate) mod elementwise;
 mod fingerprint;
 mod fixed_point;
 mod indexing;
@@ -16,7 +16,7 @@ mod job;
 mod layout;
 mod movement;
 mod normalize;
-mod number;
+pub(crate) mod number;
 mod pool;
 mod products;
 pub mod quantized;

@@ -91,14 +91,14 @@ fn coordinate(mode: Coordinates, sizes: [f64; 3], region: Option<[f64; 2]>, i: f
     let half_pixel = (i + 0.5) * input / length - 0.5;
     match mode {
         Coordinates::Asymmetric => i * input / length,
-        Coordinates::AlignCorners | Coordinates::PytorchHalfPixel if length == 1.0 => 0.0,
-        Coordinates::AlignCorners => i * (input - 1.0) / (length - 1.0),
+        Coordinates::AlignCorners | Coordinates::PytorchHalfPixel if output == 1.0 => 0.0,
+        Coordinates::AlignCorners => i * (input - 1.0) / (output - 1.0),
         Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => half_pixel,
         Coordinates::HalfPixelSymmetric => half_pixel + input / 2.0 * (1.0 - output / length),
         Coordinates::HalfPixelUnshifted => (i + 0.5) * input / length,
-        Coordinates::Crop { .. } if length == 1.0 => (start + end) / 2.0 * (input - 1.0),
+        Coordinates::Crop { .. } if output == 1.0 => (start + end) / 2.0 * (input - 1.0),
         Coordinates::Crop { .. } => {
-            start * (input - 1.0) + i * (end - start) * (input - 1.0) / (length - 1.0)
+            start * (input - 1.0) + i * (end - start) * (input - 1.0) / (output - 1.0)
         }
     }
 }

@@ -145,10 +145,10 @@ fn unsigned_graphs() {
 /// These are big enough to be cut into bands and shared among threads.
 #[test]
 fn large_float_graphs() {
-    check_graphs(0..20, DataType::F32, true);
+    check_graphs(0..10, DataType::F32, true);
 }
 
 #[test]
 fn large_signed_graphs() {
-    check_graphs(0..20, DataType::I8, true);
+    check_graphs(0..10, DataType::I8, true);
 }

@@ -65,7 +65,7 @@ fn pad(g: &mut Generator, x: ValueId) -> Made {
     );
     let padded = |entry: usize| !spatial || (1..rank - 1).contains(&(entry / 2));
     let pads: Vec<i64> = (0..2 * rank)
-        .map(|entry| if padded(entry) { g.pick(&[0, 0, 1, 1, 2, 5, -1]) } else { 0 })
+        .map(|entry| if padded(entry) { g.pick(&[0, 0, 1, 1, 2, 5, -1, -3]) } else { 0 })
         .collect();
     let value = g.one_in(4).then(|| g.builder.scalar(g.dtype, 3.0));
     let pads = g.builder.list(&pads);

@@ -15,6 +15,7 @@ use burst_model::nnapi::{Lifetime, Model, Operand, OperationType, Subgraph};
 use burst_model::{Graph, GraphBuilder, Op, Shape, SubgraphId, Tensor, TensorSpec, ValueId};
 
 use self::operation::Operation;
+use crate::budget::Budget;
 use crate::error::{Fault, Result};
 use crate::support::Answers;
 use crate::{ImportError, OperationSupport, prune};
@@ -46,6 +47,7 @@ type Callees = [Result<Callee, String>];
 
 fn lower(model: &Model) -> Result<(GraphBuilder, Answers)> {
     model.validate().map_err(|error| malformed!("{error}"))?;
+    check_expansion(model)?;
     let mut builder = GraphBuilder::new();
     let mut callees = vec![Err(String::new()); model.referenced.len()];
     for index in model.callees_first()? {
@@ -62,14 +64,28 @@ fn lower(model: &Model) -> Result<(GraphBuilder, Answers)> {
     Ok((builder, answers))
 }
 
+/// Lowering may copy an operand's channel scales at every use, so the uses are bounded.
+fn check_expansion(model: &Model) -> Result<()> {
+    let scales =
+        |operand: &Operand| operand.channels.as_ref().map_or(0, |all| size_of_val(&*all.scales));
+    let budget = Budget::new(0);
+    for subgraph in model.referenced.iter().chain([&model.main]) {
+        budget.add_input(subgraph.operands.iter().map(scales).sum());
+        let mut uses = subgraph.operations.iter().flat_map(|operation| &operation.inputs);
+        uses.try_for_each(|&index| budget.spend(scales(subgraph.operand(index))))?;
+    }
+    Ok(())
+}
+
 fn lower_subgraph(g: &mut GraphBuilder, subgraph: &Subgraph, callees: &Callees) -> Result<Answers> {
     let mut values = declare(g, subgraph)?;
-    let mut answers = Answers::default();
+    let (mut answers, mut guessing) = (Answers::default(), false);
     for (index, operation) in subgraph.operations.iter().enumerate() {
         let name = operation.kind.to_string();
         g.set_source(index, &name);
         let results = Operation { g, subgraph, operation, values: &values, callees }.lower();
-        let results = answers.record(&name, answers.any_refused(), results)?;
+        let results = answers.record(&name, guessing, results)?;
+        guessing |= results.is_none();
         for (position, &output) in operation.outputs.iter().enumerate() {
             values[output as usize] = Some(match &results {
                 Some(results) => results[position],

@@ -200,7 +200,9 @@ pub fn pad(mode: PadMode, inputs: Inputs) -> Result<TensorSpec> {
     for (dim, [before, after]) in dims.iter_mut().zip(pads) {
         let Some(size) = dim else { continue };
         let kept = *size as i64 + before.min(0) + after.min(0);
-        ensure!(kept >= 0, "pads {list:?} crop more than there is");
+        // Constant padding may put back more than cropping took.
+        let left = if mode == PadMode::Constant { *size as i64 + before + after } else { kept };
+        ensure!(left >= 0, "pads {list:?} crop more than there is");
         let grows = before > 0 || after > 0;
         ensure!(mode == PadMode::Constant || kept > 0 || !grows, "an empty axis has no edge");
         *size = (*size as i64 + before + after) as usize;

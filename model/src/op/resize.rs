@@ -51,17 +51,17 @@ pub enum Rounding {
 pub enum Coordinates {
     /// `i / scale`
     Asymmetric,
-    /// `i * (input - 1) / (length - 1)`, or 0 for a length of 1.
+    /// `i * (input - 1) / (output - 1)`, or 0 for an output of 1.
     AlignCorners,
     /// `(i + 0.5) / scale - 0.5`
     HalfPixel,
     /// As `HalfPixel`, plus `input / 2 * (1 - output / length)`.
     HalfPixelSymmetric,
-    /// As `HalfPixel`, but 0 for a length of 1.
+    /// As `HalfPixel`, but 0 for an output of 1.
     PytorchHalfPixel,
     /// `(i + 0.5) / scale`
     HalfPixelUnshifted,
-    /// As `AlignCorners` within `region`: floats from 0 to 1, all starts and then all ends. A length
+    /// As `AlignCorners` within `region`: floats from 0 to 1, all starts and then all ends. An output
     /// of 1 takes the middle. Positions outside the input give `outside`.
     Crop { outside: f32 },
 }

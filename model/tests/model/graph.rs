@@ -94,6 +94,14 @@ fn each_fault_is_named() {
     }
 }
 
+#[test]
+fn a_small_graph_cannot_ask_for_a_huge_signature() {
+    let mut graph = accumulator();
+    graph.main.values[3].spec.name = "y".repeat(100_000);
+    graph.main.outputs = vec![ValueId(3); 100_000];
+    assert_fails(graph.validate(), "above the limit");
+}
+
 /// Each level is a branch whose two sides are the level below.
 fn nested(levels: usize) -> GraphBuilder {
     let mut builder = GraphBuilder::new();

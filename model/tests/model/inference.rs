@@ -74,6 +74,7 @@ fn what_can_be_known_is_known() {
         (Op::Slice, "[5,6] #1 #1 =1", "[5,?]"),
         (Op::Slice, "[?,6] =0,-1 =2,-100 =0,1 =1,-4", "[?,2]"),
         (Op::Pad(PadMode::Edge), "[4,?] =-1,3,1,1", "[6,?]"),
+        (Op::Pad(PadMode::Constant), "[3] =-4,2", "[1]"),
         (Op::Unsqueeze, "[2,?] =-1,0", "[1,2,?,1]"),
         (Op::Squeeze, "[1,?]", "[...]"),
         (Op::Transpose, "[...] =1,0", "[?,?]"),
