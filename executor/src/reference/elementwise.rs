@@ -103,20 +103,9 @@ fn combine<T: Number>(job: &Job, function: Binary) -> Result<Tensor> {
     T::store(job, 0, pairs.map(|(a, b)| T::combine(function, job.outputs[0].dtype, a, b)))
 }
 
-pub fn holds<T: PartialOrd>(test: Compare, a: T, b: T) -> bool {
-    match test {
-        Compare::Equal => a == b,
-        Compare::NotEqual => a != b,
-        Compare::Less => a < b,
-        Compare::LessEqual => a <= b,
-        Compare::Greater => a > b,
-        Compare::GreaterEqual => a >= b,
-    }
-}
-
 pub fn compare<T: Number>(job: &Job, test: Compare) -> Result<Tensor> {
     let pairs = pairs(job, T::read(job.input(0))?, T::read(job.input(1))?);
-    job.store_integers(0, pairs.map(|(a, b)| holds(test, a, b).into()))
+    job.store_integers(0, pairs.map(|(a, b)| test.holds(a, b).into()))
 }
 
 pub fn cast(job: &Job) -> Result<Tensor> {

@@ -133,3 +133,18 @@ pub enum Compare {
     Greater,
     GreaterEqual,
 }
+
+impl Compare {
+    /// Whether `a` stands in this relation to `b`.
+    #[inline]
+    pub fn holds<T: PartialOrd>(self, a: T, b: T) -> bool {
+        match self {
+            Self::Equal => a == b,
+            Self::NotEqual => a != b,
+            Self::Less => a < b,
+            Self::LessEqual => a <= b,
+            Self::Greater => a > b,
+            Self::GreaterEqual => a >= b,
+        }
+    }
+}
