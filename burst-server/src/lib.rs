@@ -38,7 +38,7 @@ mod quota;
 mod server;
 
 pub use backend::{Backend, Model, Runner, Source};
-pub use burst::Invocation;
+pub use burst::{Invocation, KeptInput};
 pub use burst_fmq::WaitPolicy;
 pub use burst_model::{Call, DataType, RunError, Shape, Signature, TensorSpec, View, ViewMut};
 pub use burst_protocol::control::Format;

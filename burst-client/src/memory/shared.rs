@@ -66,6 +66,11 @@ impl Memory {
         self.mapping().size()
     }
 
+    /// The first byte, for lending to another language. It is valid while any clone lives.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.mapping().start().as_ptr()
+    }
+
     /// A part of this memory.
     pub fn region(&self, range: Range<usize>) -> Region {
         Region { memory: self.clone(), offset: range.start, len: range.len() }

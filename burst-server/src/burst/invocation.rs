@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use burst_fmq::Deadline;
@@ -43,6 +44,24 @@ pub struct Invocation<'a> {
     pub(super) turn: Option<Turn<'a>>,
 }
 
+/// An input's bytes, which stay mapped while this lives. The client may change them at any time.
+#[derive(Clone, Debug)]
+pub struct KeptInput {
+    memory: Arc<Pool>,
+    offset: usize,
+    len: usize,
+}
+
+impl KeptInput {
+    /// Where they are, at any alignment. They may be read-only.
+    pub fn as_ptr(&self) -> *const [u8] {
+        std::ptr::slice_from_raw_parts(
+            self.memory.mapping.start().as_ptr().wrapping_add(self.offset),
+            self.len,
+        )
+    }
+}
+
 impl Invocation<'_> {
     /// The elements of an input, which must be declared as `T` and not omitted.
     #[inline]
@@ -75,6 +94,14 @@ impl Invocation<'_> {
     ) -> Result<ViewMut<'_, T>, RunError> {
         let spec = declared_as::<T>(&self.signature.outputs, index)?;
         Ok(self.output(index, dims)?.ok_or_else(|| omitted(spec))?.cast())
+    }
+
+    /// Keeps an input's memory mapped beyond the call, for lending it to another language.
+    pub fn keep_input(&self, index: usize) -> Option<KeptInput> {
+        let place = self.binding.inputs.get(index)?.as_ref()?.place;
+        let memory = self.binding.sources.get(place.source)?.memory.clone()?;
+        memory.view(place.offset, place.len)?;
+        Some(KeptInput { memory, offset: place.offset, len: place.len })
     }
 
     /// The caller's advice, which may be ignored.

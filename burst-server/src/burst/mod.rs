@@ -18,7 +18,7 @@ use burst_fmq::{Consumer, Deadline, Descriptor, Error, Producer, WaitPolicy};
 use burst_protocol::control::{Answer, BurstSetup, Id, ServerMessage};
 use burst_protocol::{Datum, Failure, MAX_PACKET_DATUMS, Preference};
 use engine::Engine;
-pub use invocation::Invocation;
+pub use invocation::{Invocation, KeptInput};
 use mailbox::Ended;
 pub(crate) use mailbox::Mailbox;
 use worker::Worker;
