@@ -51,6 +51,16 @@ pub fn support(
     Ok(lower(bytes, external)?.1.into_all())
 }
 
+/// The names of the TFLite operators that can be imported.
+pub fn tflite_operations() -> impl Iterator<Item = &'static str> {
+    tflite::operations()
+}
+
+/// The names of the ONNX operators that can be imported. Those of other domains are prefixed.
+pub fn onnx_operations() -> impl Iterator<Item = &'static str> {
+    onnx::operations()
+}
+
 fn lower(
     bytes: &[u8],
     external: &mut dyn FnMut(&str) -> io::Result<Vec<u8>>,

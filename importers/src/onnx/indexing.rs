@@ -49,7 +49,8 @@ fn scatter(n: &mut Node, op: impl Fn(Option<Binary>) -> Op) -> Result<ValueId> {
     if let Some(combine) = n.choice("reduction", &choices)? {
         return emit!(n, op(combine), x, indices, updates);
     }
-    let (wide, divide) = if dtype.is_float() { (DataType::F64, Div) } else { (DataType::I64, FloorDiv) };
+    let (wide, divide) =
+        if dtype.is_float() { (DataType::F64, Div) } else { (DataType::I64, FloorDiv) };
     let sums = emit!(n, op(Some(Add)), n.cast(x, wide)?, indices, n.cast(updates, wide)?)?;
     let mut ones = |like| emit!(n, Op::Broadcast, n.scalar(wide, 1.0), emit!(n, Op::Shape, like)?);
     let (first, others) = (ones(x)?, ones(updates)?);

@@ -4,13 +4,13 @@
 //! order in which its axes are stored, most operations work in that order, and a transposition is
 //! made only where one needs another. ONNX's own `Transpose` merely changes the record.
 
-use std::collections::HashMap;
-
 use burst_model::infer::resolve_axis;
 use burst_model::op::Axis;
 use burst_model::{GraphBuilder, Op, Quantization, ValueId};
 
 use super::node::Node;
+use super::scope::Scope;
+use crate::budget::Budget;
 use crate::build::{Build, RESHAPE, take};
 use crate::error::Result;
 
@@ -84,13 +84,10 @@ pub fn channels_last(spatial: usize) -> Vec<usize> {
     [0].into_iter().chain(2..spatial + 2).chain([1]).collect()
 }
 
-/// The transpositions made so far, so that none is made twice.
-#[derive(Default)]
-pub struct Transposes(HashMap<(ValueId, Vec<i64>), ValueId>);
-
-impl Transposes {
+impl Scope<'_, '_, '_> {
     /// `x` stored in `order`, which is empty for ONNX's own.
-    pub fn arrange(&mut self, g: &mut GraphBuilder, x: &Laid, order: &[usize]) -> Result<ValueId> {
+    pub fn arrange(&mut self, x: &Laid, order: &[usize]) -> Result<ValueId> {
+        let (g, budget) = (&mut *self.g, &self.loader.budget);
         let rank = order.len().max(x.order.len());
         let fits = g.spec(x.id).shape.rank().is_none_or(|actual| rank == 0 || actual == rank);
         ensure!(
@@ -104,22 +101,27 @@ impl Transposes {
             return Ok(x.id);
         }
         let key = (x.id, permutation);
-        if !self.0.contains_key(&key) {
+        if !self.transposes.contains_key(&key) {
             // Moving weights before they are dequantised leaves that step beside its reader.
             let moved = match super::quantization::source(g, x.id) {
                 Some(stored) => {
-                    let moved = transpose(g, stored, &key.1)?;
+                    let moved = transpose(g, budget, stored, &key.1)?;
                     g.convert(moved, g.dtype(x.id), None)?
                 }
-                None => transpose(g, x.id, &key.1)?,
+                None => transpose(g, budget, x.id, &key.1)?,
             };
-            self.0.insert(key.clone(), moved);
+            self.transposes.insert(key.clone(), moved);
         }
-        Ok(self.0[&key])
+        Ok(self.transposes[&key])
     }
 }
 
-fn transpose(g: &mut GraphBuilder, x: ValueId, permutation: &[i64]) -> Result<ValueId> {
+fn transpose(
+    g: &mut GraphBuilder,
+    budget: &Budget,
+    x: ValueId,
+    permutation: &[i64],
+) -> Result<ValueId> {
     let Some(dims) = g.spec(x).shape.to_fixed() else { return Ok(g.transpose(x, permutation)?) };
     let moved: Vec<usize> = permutation.iter().map(|&axis| dims[axis as usize]).collect();
     let quantization = g.quantization(x).cloned();
@@ -134,6 +136,7 @@ fn transpose(g: &mut GraphBuilder, x: ValueId, permutation: &[i64]) -> Result<Va
         && channels.is_none_or(|axis| axis == rest[0])
     {
         let matrix = [dims[last as usize], dims[last as usize + 1..].iter().product()];
+        budget.spend(weights.bytes().len())?;
         return g.transposed_weights(&weights, quantization, matrix, &moved);
     }
     if channels.is_none()
@@ -174,7 +177,7 @@ pub fn broadcasting(n: &mut Node, op: Op, values: &[Laid]) -> Result<Laid> {
 /// A vector with one entry for each position of `axis`, shaped to broadcast with `x` as stored.
 pub fn along(g: &mut GraphBuilder, vector: ValueId, x: &Laid, axis: Axis) -> Result<ValueId> {
     let rank = g.rank(x.id)?;
-    let trailing = rank - 1 - resolve_axis(x.axis(axis)?, rank)?;
+    let trailing = rank - resolve_axis(x.axis(axis)?, rank)? - 1;
     if trailing == 0 && g.spec(vector).shape.rank() == Some(1) {
         return Ok(vector);
     }

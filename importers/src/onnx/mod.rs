@@ -51,6 +51,10 @@ pub fn lower(
     scope::Scope::new(builder, &mut Loader::new(bytes.len(), external), opset).lower_main(graph)
 }
 
+pub fn operations() -> impl Iterator<Item = &'static str> {
+    rules::RULES.iter().map(|rule| rule.0)
+}
+
 fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }

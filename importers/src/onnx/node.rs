@@ -87,7 +87,7 @@ impl<'n, 'a, 'b, 'e> Node<'n, 'a, 'b, 'e> {
 
     /// A value stored in this order of axes.
     pub fn arrange(&mut self, x: &Laid, order: &[usize]) -> Result<ValueId> {
-        self.scope.transposes.arrange(self.scope.g, x, order)
+        self.scope.arrange(x, order)
     }
 
     fn attribute(&self, name: &str, kind: i32) -> Result<Option<&'a Attribute>> {

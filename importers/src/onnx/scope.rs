@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use burst_model::{DataType, GraphBuilder, MAX_NESTING, ValueId};
 
-use super::layout::{Laid, Transposes};
+use super::layout::Laid;
 use super::node::Node;
 use super::proto::{GraphProto, NodeProto};
 use super::tensors::{self, Loader};
@@ -17,7 +17,8 @@ pub struct Scope<'a, 'b, 'e> {
     pub g: &'b mut GraphBuilder,
     pub loader: &'b mut Loader<'e>,
     pub opset: i64,
-    pub transposes: Transposes,
+    /// The transpositions made so far, by value and permutation, so that none is made twice.
+    pub transposes: HashMap<(ValueId, Vec<i64>), ValueId>,
     /// A name's value, or why nothing can read it.
     pub values: HashMap<&'a str, Result<Laid, String>>,
     /// Names that depend on a refused node.
@@ -69,7 +70,7 @@ impl<'a, 'b, 'e> Scope<'a, 'b, 'e> {
 
     /// A value as ONNX has it: in its own order of axes, and with no quantisation attached.
     pub fn plain(&mut self, x: &Laid) -> Result<ValueId> {
-        let id = self.transposes.arrange(self.g, x, &[])?;
+        let id = self.arrange(x, &[])?;
         self.g.cast(id, self.g.dtype(id))
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use burst_model::{MAX_NESTING, Op, SubgraphId, Tensor, ValueId};
+use burst_model::{MAX_NESTING, Op, Quantization, SubgraphId, Tensor, ValueId};
 
 use super::flatbuffer::Numbers;
 use super::operation::options;
@@ -100,8 +100,8 @@ pub fn call_once<'a>(scope: &mut Scope<'a, '_>, operator: Operator<'a>) -> Resul
     refuse_if!(!scope.called.open.is_empty(), "it is inside a subgraph");
     let index = size(options::<CallOnceOptions>(operator)?.init_subgraph()?, "a subgraph's index")?;
     // Only constants are wanted from it, so it is lowered into a graph of its own.
-    let mut scratch = Default::default();
-    let mut aside = Scope::new(scope.file, 0, &mut scratch, scope.called)?;
+    let (mut scratch, mut called) = Default::default();
+    let mut aside = Scope::new(scope.file, 0, &mut scratch, &mut called)?;
     let (assigned, _) = inside(&mut aside, index, |mut init| {
         init.resources.initializing = true;
         init.lower_operators()?.into_nested()?;
@@ -112,7 +112,9 @@ pub fn call_once<'a>(scope: &mut Scope<'a, '_>, operator: Operator<'a>) -> Resul
         init.resources.variables.into_iter().map(constant).collect::<Result<Vec<_>>>()
     })?;
     for (key, initial) in assigned {
-        scope.resources.variables.entry(key).or_default().initial = Some(initial);
+        let variable = scope.resources.variables.entry(key).or_default();
+        refuse_if!(variable.current.is_some(), "it comes after a use of a variable that it sets");
+        variable.initial = Some(initial);
     }
     Ok(())
 }
@@ -146,11 +148,13 @@ pub fn assign_variable<'a>(scope: &mut Scope<'a, '_>, operator: Operator<'a>) ->
     let (key, mut next) = (key(scope, operator)?, scope.read(entry(operator.inputs()?, 1)?)?);
     let variable = scope.resources.variables.entry(key).or_default();
     if let (Some(state), Some(current)) = (variable.state, variable.current) {
-        let (held, g) = (scope.g.spec(current).clone(), &mut *scope.g);
+        let (held, g) = (scope.g.spec(current), &*scope.g);
         let fits = g.dtype(next) == held.dtype && g.spec(next).shape.merge(&held.shape).is_some();
         refuse_if!(!fits, "it changes the type or shape of a variable");
-        next = g.relabel(next, held.dtype, held.quantization)?;
-        g.update_state(state, next);
+        let per_channel = matches!(held.quantization, Some(Quantization::PerChannel { .. }));
+        refuse_if!(per_channel, "its variable is quantised per channel");
+        next = scope.g.relabel(next, held.dtype, held.quantization.clone())?;
+        scope.g.update_state(state, next);
     }
     variable.current = Some(next);
     Ok(())

@@ -71,6 +71,7 @@ pub fn depthwise_conv(g: &mut GraphBuilder, op: &Operation) -> Result<ValueId> {
         Some(taps) if by_output && matches!(taps.dims(), [1, _, _, _]) => {
             let [height, width, channels] = [1, 2, 3].map(|axis| taps.dims()[axis]);
             let dims = [channels, height, width, 1];
+            op.budget.spend(taps.bytes().len())?;
             g.transposed_weights(&taps, quantization, [height * width, channels], &dims)?
         }
         _ => g.transpose(filter, &[3, 1, 2, 0])?,

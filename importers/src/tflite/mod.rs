@@ -41,6 +41,10 @@ pub fn lower(bytes: &[u8], builder: &mut GraphBuilder) -> Result<Answers> {
     scope::Scope::new(&file, 0, builder, &mut Called::default())?.lower_main()
 }
 
+pub fn operations() -> impl Iterator<Item = &'static str> {
+    rules::RULES.iter().map(|rule| rule.0)
+}
+
 /// What all subgraphs of a file share.
 struct File<'a> {
     bytes: &'a [u8],

@@ -5,10 +5,12 @@ use burst_model::{GraphBuilder, Op, TensorSpec, ValueId};
 
 use super::flatbuffer::{Fields, Options};
 use super::schema;
+use crate::budget::Budget;
 use crate::build::{Build, typed};
 use crate::error::Result;
 
 pub struct Operation<'a> {
+    pub budget: &'a Budget,
     pub table: schema::Operator<'a>,
     pub inputs: Vec<Option<ValueId>>,
     /// As declared. Only types and quantisation count: shapes are inferred.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use burst_model::{GraphBuilder, Op, Shape, TensorSpec, ValueId};
+use burst_model::{GraphBuilder, Op, Quantization, Shape, TensorSpec, ValueId};
 
 use super::control::Resources;
 use super::flatbuffer::{Numbers, Tables};
@@ -137,12 +137,19 @@ impl<'a, 'b> Scope<'a, 'b> {
         let (outputs, intermediates): (Result<_>, Result<_>) =
             (specs(table.outputs()?), specs(table.intermediates()?));
         let mut operation = Operation {
+            budget: &self.file.budget,
             table,
             inputs: self.read_all(table.inputs()?)?,
             outputs: outputs?,
             intermediates: intermediates?,
             updates: Vec::new(),
         };
+        for &input in operation.inputs.iter().flatten() {
+            // What is made from such a tensor has its own copy of the scales.
+            if let Some(Quantization::PerChannel { scales, .. }) = self.g.quantization(input) {
+                self.file.budget.spend(size_of_val(scales.as_slice()))?;
+            }
+        }
         let results = rule.lower(self.g, &mut operation)?;
         let inputs: Vec<i32> = table.inputs()?.iter().collect();
         for (position, next) in operation.updates {
@@ -172,9 +179,9 @@ impl<'a, 'b> Scope<'a, 'b> {
     }
 
     fn overwrite(&mut self, index: i32, next: ValueId) -> Result<()> {
-        ensure!(
-            self.states.contains_key(&index),
-            "tensor {index} holds state but is not a variable"
+        refuse_if!(
+            !self.states.contains_key(&index),
+            "its state, tensor {index}, is not a variable"
         );
         let current = self.values[&index];
         let next = emit!(self.g, RESHAPE, next, emit!(self.g, Op::Shape, current)?)?;

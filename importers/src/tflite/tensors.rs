@@ -131,7 +131,7 @@ impl<'a> File<'a> {
 /// The shape of a model's input.
 ///
 /// Keras marks the batch axis of every model as resizable, whether or not the rest of the model
-/// allows it. So the marks count only on a model that marks another axis too.
+/// allows it. So the marks count only on an input that marks another axis too.
 pub fn input_shape(tensor: schema::Tensor<'_>) -> Result<Shape> {
     let signature = tensor.shape_signature()?;
     let resizable = signature.iter().take(MAX_RANK).skip(1).any(|size| size < 0);
