@@ -26,15 +26,28 @@ pub struct ByteRange {
 }
 
 impl ByteRange {
-    /// The zero point in every 16 bits, as [`Simd::pack`] takes it.
+    /// Whether saturating is all there is to do, as after most quantised ReLUs.
     #[inline(always)]
-    pub(crate) fn zero<S: Simd>(self, s: S) -> S::V {
-        s.splat_i32(i32::from(self.zero_point) * 0x1_0001)
+    pub(crate) fn is_plain(self) -> bool {
+        (self.zero_point, self.low, self.high) == (0, 0, u8::MAX)
     }
 
+    /// Makes bytes of `i32`s, which are in their natural order unless `INTERLEAVED`. `PLAIN` promises
+    /// [`Self::is_plain`].
     #[inline(always)]
-    pub(crate) fn clamp<S: Simd>(self, s: S, bytes: S::V) -> S::V {
-        s.min_u8(s.splat_u8(self.high), s.max_u8(s.splat_u8(self.low), bytes))
+    pub(crate) fn pack<S: Simd, const INTERLEAVED: bool, const PLAIN: bool>(
+        self,
+        s: S,
+        words: [S::V; 4],
+    ) -> S::V {
+        let zero =
+            if PLAIN { None } else { Some(s.splat_i32(i32::from(self.zero_point) * 0x1_0001)) };
+        let bytes = if INTERLEAVED { s.pack_interleaved(words, zero) } else { s.pack(words, zero) };
+        if PLAIN {
+            bytes
+        } else {
+            s.min_u8(s.splat_u8(self.high), s.max_u8(s.splat_u8(self.low), bytes))
+        }
     }
 
     /// Rounds floats of any size and stores them as the first bytes of a vector.
@@ -43,7 +56,7 @@ impl ByteRange {
         for value in &mut values {
             *value = s.round_to_i32(s.clamp(*value, -512.0, 512.0));
         }
-        self.clamp(s, s.pack(values, self.zero(s)))
+        self.pack::<S, false, false>(s, values)
     }
 }
 

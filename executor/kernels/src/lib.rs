@@ -9,6 +9,7 @@
 // Index loops over small constant ranges are what the compiler unrolls into registers.
 #![allow(clippy::needless_range_loop)]
 
+mod blend;
 mod conv;
 mod copy;
 mod depthwise;
@@ -22,7 +23,9 @@ mod product;
 mod recurrent;
 mod simd;
 mod window;
+mod winograd;
 
+pub use blend::Blend;
 pub use conv::{Batched, BatchedShape, Convolution, Dense, Destination, Residual};
 pub use copy::{Loop, Transfer};
 pub use depthwise::{ByteChannels, ByteDepthwise, FloatDepthwise};
@@ -35,3 +38,4 @@ pub use product::{Filter, FilterShape};
 pub use recurrent::{Cell, Recurrent, Unrolling};
 pub use simd::{FlushDenormals, Isa, Level, prefetch};
 pub use window::{Geometry, Slide, Storage};
+pub use winograd::Winograd;

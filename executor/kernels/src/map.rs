@@ -33,6 +33,10 @@ pub enum Curve {
     Elu(f32),
     Gelu,
     GeluTanh,
+    /// Ties go to even.
+    Round,
+    Floor,
+    Ceil,
     /// Reads an `i32`.
     FromInteger,
 }
@@ -49,6 +53,10 @@ pub enum Arithmetic {
     Max,
     SquaredDifference,
     Prelu,
+    /// On `i32`, wrapping, and with no bounds; as are the next two.
+    AddIntegers,
+    SubIntegers,
+    MulIntegers,
 }
 
 /// What a [`Map`] computes. Each input byte has its zero point subtracted first.
@@ -63,6 +71,8 @@ pub enum Function {
         scale: f32,
         range: ByteRange,
     },
+    /// Rounds towards zero, to bytes. NaN counts as zero.
+    Truncate(ByteRange),
     /// `x * scale`, from bytes.
     Dequantize {
         scale: f32,
@@ -177,9 +187,15 @@ impl Map {
             Function::Arithmetic(arithmetic, low, high) => {
                 combine(s, arithmetic, (low, high), out, [a, b], len * 4)
             }
-            Function::Quantize { scale, range } => each_quantized!(s, out, len, range, |at| {
-                let value = s.clamp(s.div(s.load(a.data, at * 4), s.splat(scale)), -512.0, 512.0);
-                s.if_less(value, s.splat(1024.0), value, s.zero())
+            Function::Quantize { scale, range } => {
+                each_quantized!(s, out, len, range, |at| nan_to_zero(
+                    s,
+                    s.div(s.load(a.data, at * 4), s.splat(scale))
+                ));
+            }
+            Function::Truncate(range) => each_quantized!(s, out, len, range, |at| {
+                let x = nan_to_zero(s, s.load(a.data, at * 4));
+                s.xor(math::floor(s, math::abs(s, x)), s.and(x, s.splat(-0.0)))
             }),
             Function::Dequantize { scale, zero_point } => {
                 each_vector!(s, out, len * 4, |at| s
@@ -203,8 +219,14 @@ impl Map {
     }
 }
 
+#[inline(always)]
+fn nan_to_zero<S: Simd>(s: S, x: S::V) -> S::V {
+    let x = s.min(s.splat(512.0), x);
+    s.if_less(x, s.splat(1024.0), x, s.zero())
+}
+
 #[inline(never)]
-pub(crate) fn look_up(table: &[u8; 256], out: ViewMut<u8>, bytes: View<u8>) {
+fn look_up(table: &[u8; 256], out: ViewMut<u8>, bytes: View<u8>) {
     let (words, out_words) = (bytes.cast::<[u8; 8]>(), out.cast::<[u8; 8]>());
     for (at, word) in words.iter().enumerate() {
         out_words.set(at, word.map(|byte| table[usize::from(byte)]));
@@ -246,6 +268,9 @@ fn apply<S: Simd>(s: S, curve: Curve, out: ViewMut<u8>, input: View<u8>, end: us
         Curve::Elu(alpha) => map!(|x| math::elu(s, x, alpha)),
         Curve::Gelu => map!(|x| math::gelu(s, x)),
         Curve::GeluTanh => map!(|x| math::gelu_tanh(s, x)),
+        Curve::Round => map!(|x| math::round(s, x)),
+        Curve::Floor => map!(|x| math::floor(s, x)),
+        Curve::Ceil => map!(|x| math::negate(s, math::floor(s, math::negate(s, x)))),
         Curve::FromInteger => map!(|x| s.i32_to_f32(x)),
     }
 }
@@ -259,12 +284,17 @@ fn combine<S: Simd>(
     inputs: [Line; 2],
     end: usize,
 ) {
-    macro_rules! map {
+    macro_rules! bits {
         (|$a:ident, $b:ident| $body:expr) => {
             each_vector!(s, out, end, |at| {
                 let ($a, $b) = (inputs[0].floats(s, at), inputs[1].floats(s, at));
-                s.clamp($body, low, high)
+                $body
             })
+        };
+    }
+    macro_rules! map {
+        (|$a:ident, $b:ident| $body:expr) => {
+            bits!(|$a, $b| s.clamp($body, low, high))
         };
     }
     match arithmetic {
@@ -276,6 +306,9 @@ fn combine<S: Simd>(
         Arithmetic::Max => map!(|a, b| s.nan_or(a, s.max(a, b))),
         Arithmetic::SquaredDifference => map!(|a, b| s.mul(s.sub(a, b), s.sub(a, b))),
         Arithmetic::Prelu => map!(|a, b| s.leak(a, b)),
+        Arithmetic::AddIntegers => bits!(|a, b| s.add_i32(a, b)),
+        Arithmetic::SubIntegers => bits!(|a, b| s.sub_i32(a, b)),
+        Arithmetic::MulIntegers => bits!(|a, b| s.mul_i32(a, b)),
     }
 }
 

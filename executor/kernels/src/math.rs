@@ -73,6 +73,21 @@ pub(crate) fn negate<S: Simd>(s: S, x: S::V) -> S::V {
     s.xor(x, s.splat(-0.0))
 }
 
+/// To the nearest integer, ties to even.
+#[inline(always)]
+pub(crate) fn round<S: Simd>(s: S, x: S::V) -> S::V {
+    // From here on every float is an integer, so adding it rounds.
+    let (whole, magnitude) = (s.splat(8_388_608.0), abs(s, x));
+    let rounded = s.xor(s.sub(s.add(magnitude, whole), whole), s.and(x, s.splat(-0.0)));
+    s.if_less(magnitude, whole, rounded, x)
+}
+
+#[inline(always)]
+pub(crate) fn floor<S: Simd>(s: S, x: S::V) -> S::V {
+    let nearest = round(s, x);
+    s.if_less(x, nearest, s.sub(nearest, s.splat(1.0)), nearest)
+}
+
 /// `numerator / (1 + e^-x)`.
 #[inline(always)]
 pub(crate) fn times_sigmoid<S: Simd>(s: S, numerator: S::V, x: S::V) -> S::V {

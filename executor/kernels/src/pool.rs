@@ -106,7 +106,7 @@ impl Pool {
         operands: &[Operand],
         chunk: Chunk,
     ) {
-        let (Geometry { height, width, channels }, pixel) = (self.geometry, self.pixel());
+        let (Geometry { height, width, .. }, pixel) = (self.geometry, self.pixel());
         let line = memory.write(&operands[2], 0);
         let (inside, after) =
             (line.skip(width.before * pixel), line.skip((width.before + width.input) * pixel));
@@ -126,35 +126,57 @@ impl Pool {
         }
 
         let out = memory.write(&operands[0], chunk.first);
+        match width.kernel {
+            2 => self.across::<S, KIND, 2>(s, *line, out, chunk.y),
+            3 => self.across::<S, KIND, 3>(s, *line, out, chunk.y),
+            _ => self.across::<S, KIND, 0>(s, *line, out, chunk.y),
+        }
+    }
+
+    /// Combines the pixels of the line under each window, which is `TAPS` wide unless that is zero.
+    #[inline(always)]
+    fn across<S: Simd, const KIND: u8, const TAPS: usize>(
+        &self,
+        s: S,
+        line: View<u8>,
+        out: ViewMut<u8>,
+        y: usize,
+    ) {
+        let (Geometry { width, channels, .. }, pixel) = (self.geometry, self.pixel());
         let (step, tap_step) = (width.stride * pixel, width.dilation * pixel);
-        macro_rules! across {
+        macro_rules! window {
             ($at:expr) => {{
-                let mut value = s.load(*line, $at);
-                for tap in 1..width.kernel {
-                    value = merge::<S, KIND>(s, value, s.load(*line, $at + tap * tap_step));
+                let mut value = s.load(line, $at);
+                for tap in 1..if TAPS == 0 { width.kernel } else { TAPS } {
+                    value = merge::<S, KIND>(s, value, s.load(line, $at + tap * tap_step));
                 }
                 value
             }};
         }
-        for x in 0..width.output {
-            match &self.pooling {
-                Pooling::Mean(divisors) if KIND == SUM => {
-                    let (out, divisor) =
-                        (out.skip(x * pixel), divisors.rows[chunk.y] * divisors.columns[x]);
-                    let factor = s.splat(1.0 / divisor);
-                    each_vector!(s, out, pixel, |at| s.mul(across!(x * step + at), factor));
-                }
-                Pooling::MeanBytes { divisors, scale, range, .. } if KIND == SUM_BYTES => {
-                    let (out, divisor) =
-                        (out.skip(x * channels), divisors.rows[chunk.y] * divisors.columns[x]);
-                    let factor = s.splat(scale / divisor);
-                    each_quantized!(s, out, channels, range, |at| s
-                        .mul(across!(x * step + at * 4), factor));
-                }
-                _ => {
-                    let out = out.skip(x * pixel);
-                    each_vector!(s, out, pixel, |at| across!(x * step + at));
-                }
+        let (down, columns) = match &self.pooling {
+            Pooling::Mean(divisors) | Pooling::MeanBytes { divisors, .. } => {
+                (divisors.rows[y], &divisors.columns[..])
+            }
+            Pooling::Max | Pooling::MaxBytes => (1.0, &[][..]),
+        };
+        if let (SUM_BYTES, &Pooling::MeanBytes { scale, range, .. }) = (KIND, &self.pooling) {
+            for (x, across) in columns.iter().enumerate() {
+                let (out, factor) = (out.skip(x * channels), s.splat(scale / (down * across)));
+                each_quantized!(s, out, channels, range, |at| s
+                    .mul(window!(x * step + at * 4), factor));
+            }
+            return;
+        }
+        for block in 0..pixel.div_ceil(S::BYTES) {
+            let at = block * S::BYTES;
+            for x in 0..width.output {
+                let value = window!(x * step + at);
+                let value = if KIND == SUM {
+                    s.mul(value, s.splat(1.0 / (down * columns[x])))
+                } else {
+                    value
+                };
+                s.store_until(out, x * pixel + at, (x + 1) * pixel, value);
             }
         }
     }

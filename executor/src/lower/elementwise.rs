@@ -30,6 +30,9 @@ pub(super) fn unary(draft: &mut Draft, site: &Site, function: Unary) -> Option<L
         Unary::Rsqrt => Curve::ReciprocalSqrt,
         Unary::Reciprocal => Curve::Reciprocal,
         Unary::Exp => Curve::Exp,
+        Unary::Round => Curve::Round,
+        Unary::Floor => Curve::Floor,
+        Unary::Ceil => Curve::Ceil,
         Unary::Tanh => Curve::Tanh,
         Unary::Erf => Curve::Erf,
         Unary::Sigmoid => Curve::Sigmoid,
@@ -61,7 +64,7 @@ fn activate(draft: &mut Draft, x: &Layout, activation: Activation) -> Option<Lay
     match (&mut task.work, activation) {
         (Work::Linear(linear), activation) => linear.activate(activation, x)?,
         (Work::Map(Function::Arithmetic(_, low, high)), Activation::Clamp(min, max))
-            if (*low, *high) == UNBOUNDED =>
+            if (*low, *high) == UNBOUNDED && task.inputs[0].dtype == DataType::F32 =>
         {
             (*low, *high) = (min, max);
         }
@@ -74,7 +77,10 @@ fn activate(draft: &mut Draft, x: &Layout, activation: Activation) -> Option<Lay
 /// reference on every byte.
 fn tabulate(draft: &mut Draft, site: &Site, position: usize) -> Option<Layout> {
     let (spec, output) = (site.spec(position)?, site.output_spec());
-    ByteScale::of(spec).and(ByteScale::of(output))?;
+    let is_byte = |spec: &burst_model::TensorSpec| {
+        spec.dtype == DataType::Bool || ByteScale::of(spec).is_some()
+    };
+    (is_byte(spec) && is_byte(output)).then_some(())?;
     let mut bytes: Vec<u8> = (0..=255).collect();
     flip_signed(spec.dtype, &mut bytes);
     let argument = |other: usize| match other == position {
@@ -132,7 +138,10 @@ fn tabulate(draft: &mut Draft, site: &Site, position: usize) -> Option<Layout> {
 pub(super) fn cast(draft: &mut Draft, site: &Site) -> Option<Layout> {
     let (x, to) = (site.layout(draft, 0)?, site.output_spec().dtype);
     let function = match (x.dtype, to) {
-        (from, _) if from == to && to != DataType::Bool => return Some(x),
+        (from, _) if from == to => return Some(x),
+        (DataType::F32, DataType::U8 | DataType::I8) => {
+            Function::Truncate(ByteScale::of(&burst_model::TensorSpec::new("", to, []))?.range())
+        }
         (DataType::I32, DataType::F32) => Function::Curve(Curve::FromInteger),
         (DataType::U8, DataType::F32) => Function::Dequantize { scale: 1.0, zero_point: 0 },
         (DataType::I8, DataType::F32) => Function::Dequantize { scale: 1.0, zero_point: 0x80 },
@@ -157,6 +166,16 @@ pub(super) fn convert(draft: &mut Draft, site: &Site) -> Option<Layout> {
 }
 
 pub(super) fn binary(draft: &mut Draft, site: &Site, function: Binary) -> Option<Layout> {
+    if site.spec(0).is_some_and(|spec| spec.dtype == DataType::I32 && spec.quantization.is_none()) {
+        let operation = match function {
+            Binary::Add => Arithmetic::AddIntegers,
+            Binary::Sub => Arithmetic::SubIntegers,
+            Binary::Mul => Arithmetic::MulIntegers,
+            _ => return None,
+        };
+        let inputs = vec![site.layout(draft, 0)?, site.layout(draft, 1)?];
+        return Some(map(draft, arithmetic(operation), inputs, DataType::I32, site.dims()));
+    }
     if !site.is_f32(0) {
         return (0..2)
             .find_map(|position| tabulate(draft, site, position))
@@ -349,6 +368,7 @@ pub(crate) fn map_recipe(draft: &Draft, function: &Function, task: &Task) -> Rec
         Function::Curve(curve) => format!("{curve:?}"),
         Function::Arithmetic(operation, ..) => format!("{operation:?}"),
         Function::Quantize { .. } => "quantise".into(),
+        Function::Truncate(_) => "truncate".into(),
         Function::Dequantize { .. } => "dequantise".into(),
         Function::AddBytes { .. } => "add".into(),
         Function::MultiplyBytes { .. } => "mul".into(),

@@ -165,6 +165,8 @@ pub(super) enum Packing {
     /// Floats, at half precision if that is exact.
     Narrow,
     Integers,
+    /// For Winograd's method; the shape's groups tell its forms apart.
+    Winograd,
 }
 
 /// Turns `[rows][columns]` into `[columns][rows]`.

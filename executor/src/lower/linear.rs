@@ -2,7 +2,7 @@
 
 use burst_kernels::{
     Activation, ByteChannels, ByteDepthwise, ByteRange, Convolution, Dense, Destination, Epilogue,
-    FilterShape, FloatDepthwise, Geometry, Kernel, Residual, Slide, Storage,
+    FilterShape, FloatDepthwise, Geometry, Kernel, Residual, Slide, Storage, Winograd,
 };
 use burst_model::DataType;
 
@@ -193,6 +193,9 @@ impl Linear {
         let planes = (!x.is_dense()).then(|| x.strides[3] as usize);
         let foreign = draft.is_foreign(x);
         let storage = Storage { planes, flip: foreign && x.dtype == DataType::I8, foreign };
+        if let Some(recipe) = self.winograd(draft, task, geometry, storage) {
+            return recipe;
+        }
         let fold = self.best_fold(draft, task, geometry, storage);
         let (folded, filter, epilogue) = self.folded(geometry, fold);
         let shape = Convolution::filter_shape(&folded, storage, filter.columns(), self.groups);
@@ -209,6 +212,58 @@ impl Linear {
             * if planes.is_some() { 1 } else { geometry.channels };
         let reach = Reach::window(row, geometry.height, kernel.scratch() > 0 && planes.is_none());
         self.product(describe("convolution", &geometry), kernel, task, geometry.width.output, reach)
+    }
+
+    /// The recipe with Winograd's method, if that applies and should be faster.
+    fn winograd(
+        &self,
+        draft: &Draft,
+        task: &Task,
+        geometry: Geometry,
+        storage: Storage,
+    ) -> Option<Recipe> {
+        let (Geometry { height, width, channels }, columns) = (geometry, self.filter.columns());
+        let Epilogue::Float { bias, activation } = &self.epilogue else { return None };
+        let plain = |slide: Slide| (slide.kernel, slide.stride, slide.dilation) == (3, 1, 1);
+        (plain(height) && plain(width) && self.groups == 1 && storage.planes.is_none())
+            .then_some(())?;
+        let (images, lanes) = (task.outputs[0].dims[0], draft.isa.lanes());
+        // Cycles, at two vector multiply-adds each. A tile of one stands for the direct method.
+        let cost = |&(tile, spreading, gathering): &(usize, usize, usize)| {
+            let tiles = images * height.output.div_ceil(tile) * width.output.div_ceil(tile);
+            let (products, vectors) = ((tile + 2).pow(2) * channels, columns.div_ceil(lanes));
+            // Weights come from the second-level cache, or if they are large from much further.
+            let weights = products * vectors * lanes * 4;
+            let fetching = weights / if weights < 2 << 20 { 32 } else { 8 };
+            tiles
+                * (products * vectors / 2
+                    + spreading * channels.div_ceil(lanes)
+                    + gathering * vectors)
+                + fetching
+        };
+        let (tile, ..) = [(1, 0, 0), (2, 40, 50), (4, 110, 140)]
+            .into_iter()
+            .min_by_key(cost)
+            .filter(|form| form.0 > 1)?;
+        let shape = FilterShape { groups: tile, ..FilterShape::matrix(columns, channels) };
+        let pack = || Winograd::pack(draft.isa, tile, &self.filter.floats(), channels);
+        let filter = (self.filter.pack_with(draft, shape, Packing::Winograd, pack), tile);
+        let kernel = Winograd::new(
+            draft.isa,
+            (geometry, storage),
+            filter,
+            (bias, activation),
+            destination(task, 1),
+        );
+        let input = Reach::AnyRow(width.input * channels * 4);
+        let reaches =
+            [Reach::Whole, input].into_iter().chain(task.inputs.get(1).map(|_| Reach::Whole));
+        let name = describe(&format!("winograd F{tile}"), &geometry);
+        let rows = images * height.output.div_ceil(tile);
+        Some(Recipe {
+            least_band: 72usize.div_ceil(width.output.div_ceil(tile)),
+            ..Recipe::new(name, kernel, rows, reaches)
+        })
     }
 
     /// How many neighbouring pixels to compute as one, so that few channels still fill the vectors.

@@ -10,6 +10,8 @@ mod patterns;
 mod pool;
 mod products;
 mod recurrent;
+mod resize;
+mod scalar;
 mod site;
 
 use burst_model::Op;
@@ -49,6 +51,7 @@ pub(crate) fn lower(draft: &mut Draft, site: &Site) -> Option<Vec<Layout>> {
         Op::Normalize { ref axes, epsilon, center } => {
             lines::normalize(draft, site, axes, epsilon, center)
         }
+        Op::Resize(ref options) => resize::resize(draft, site, options),
         Op::Reduce { kind, .. } => lines::reduce(draft, site, kind),
         Op::Gather { axis, batch_dims: 0, wrap } => gather::gather(draft, site, axis, wrap),
         Op::Lstm(ref layer) => return recurrent::lstm(draft, site, layer),
@@ -56,5 +59,5 @@ pub(crate) fn lower(draft: &mut Draft, site: &Site) -> Option<Vec<Layout>> {
         Op::Split { axis, .. } => return movement::split(draft, site, axis),
         _ => movement::rearrange(draft, site),
     };
-    Some(vec![output?])
+    Some(vec![output.or_else(|| scalar::elementwise(draft, site))?])
 }

@@ -155,8 +155,9 @@ fn build(draft: &Draft, task: Task) -> (Unit, Step) {
     };
     let (output, bytes) = (&task.outputs[0], weights + layouts().map(Layout::bytes).sum::<usize>());
     // One core does about 80 float or 320 byte multiply-adds, and moves about 50 bytes, a nanosecond.
-    let nanos =
-        recipe.multiply_adds as f64 * output.dtype.size() as f64 / 320.0 + bytes as f64 / 50.0;
+    let nanos = recipe.multiply_adds as f64 * output.dtype.size() as f64 / 320.0
+        + bytes as f64 / 50.0
+        + recipe.extra_nanos;
     let description =
         format!("{} -> {}{}", recipe.description, output.dtype, Shape::fixed(&output.dims));
     let step = Step {

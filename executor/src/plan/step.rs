@@ -70,6 +70,8 @@ pub(crate) struct Recipe {
     /// For each output, then each input.
     pub reaches: Vec<Reach>,
     pub multiply_adds: u64,
+    /// Its time beyond that of its multiply-adds and of moving its operands.
+    pub extra_nanos: f64,
     pub split: Split,
     /// Fewer rows at a time would be slower.
     pub least_band: usize,
@@ -98,6 +100,7 @@ impl Recipe {
             rows,
             reaches,
             multiply_adds: 0,
+            extra_nanos: 0.0,
             split: Split::Rows,
             least_band: 1,
         }
@@ -115,6 +118,7 @@ impl Recipe {
             rows: 1,
             reaches,
             multiply_adds: 0,
+            extra_nanos: 0.0,
             split: Split::Never,
             least_band: 1,
         }

@@ -2,7 +2,7 @@
 //!
 //! Up to four taps are interleaved into a word for the dot product, and packing the results undoes
 //! the order that this leaves. A row is cut into *strips* one vector wide, which move down the image.
-//! With a stride of one a strip may span pixels, so few channels still fill a vector.
+//! A strip may span pixels, so few channels still fill a vector.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -18,12 +18,20 @@ use crate::window::{Chunk, Frame, Geometry, Storage};
 /// The most output rows that a 3x3 strip moves down at once.
 const SWEEP: usize = 32;
 
+/// How a 3x3 strip steps: by one, by two, or by two while spanning pixels.
+const UNIT: u8 = 0;
+const DOUBLE: u8 = 1;
+const ALTERNATE: u8 = 2;
+
 #[derive(Clone, Copy, Debug)]
 struct Strip {
     /// Bytes from the start of a row to its first window, which for 3x3 means the middle column.
     input: usize,
     output: usize,
     len: usize,
+    /// For 3x3: how many of its first bytes have padding on their left, and how many lack it on their right.
+    outside_left: usize,
+    inside_right: usize,
     /// Where its weights start.
     weights: usize,
     /// Whether any weight needs its second vector.
@@ -36,12 +44,16 @@ pub struct ByteDepthwise {
     isa: Isa,
     geometry: Geometry,
     strips: Vec<Strip>,
+    /// The runs of strips that share their weights.
+    classes: Vec<Range<usize>>,
     /// For each channel at which a strip may start, groups of four vectors: the bias, the scales, and
     /// for each word of taps its weights and their second vectors. Those hold what does not fit a
     /// signed byte or, at levels that multiply pairs, the odd taps.
     weights: Block,
     input_zero: u8,
     range: ByteRange,
+    /// If strips span pixels at a stride of two: which words of two vectors are every other pixel.
+    alternate: Option<[i32; 16]>,
     /// The frame and its words of taps, unless the window is 3x3.
     general: Option<(Frame, Vec<[usize; 4]>)>,
 }
@@ -74,38 +86,47 @@ impl ByteDepthwise {
             (frame, words)
         });
         let per_word = if general.is_some() { 4 } else { 3 };
-        let origin = if general.is_some() { 0 } else { (1 - width.before) * channels };
+        let narrow = channels.is_multiple_of(4) && (isa.bytes / 2).is_multiple_of(channels);
+        let alternate = (general.is_none() && width.stride == 2 && narrow).then(|| {
+            std::array::from_fn(|word| (word + word / (channels / 4) * (channels / 4)) as i32)
+        });
 
-        let mut strips = Self::cut(isa, &geometry, origin);
+        let mut strips = Self::cut(isa, &geometry, general.is_none(), alternate.is_some());
         strips.sort_by_key(|strip| strip.output % channels);
         let same = |a: &Strip, b: &Strip| a.output % channels == b.output % channels;
         let size = (2 + 2 * taps.div_ceil(per_word)) * 4 * isa.bytes;
         let mut weights = Block::zeroed(strips.chunk_by(same).count() * size);
+        let mut classes: Vec<Range<usize>> = Vec::new();
         for (index, class) in strips.chunk_by_mut(same).enumerate() {
+            let first = classes.last().map_or(0, |before| before.end);
+            classes.push(first..first + class.len());
             let words = &mut weights.values_mut::<[u8; 4]>()[index * size / 4..][..size / 4];
             let wide = pack(isa, words, numbers, class[0].output, per_word, input_zero);
             class.iter_mut().for_each(|strip| (strip.weights, strip.wide) = (index * size, wide));
         }
-        Self { isa, geometry, strips, weights, input_zero, range, general }
+        Self { isa, geometry, strips, classes, weights, input_zero, range, alternate, general }
     }
 
-    fn cut(isa: Isa, Geometry { width, channels, .. }: &Geometry, origin: usize) -> Vec<Strip> {
+    fn cut(isa: Isa, geometry: &Geometry, centred: bool, alternate: bool) -> Vec<Strip> {
+        let Geometry { width, channels, .. } = *geometry;
+        let line = width.output * channels;
         // Strips that span pixels start at more channels, and each start needs its own weights.
         let starts = channels / (1 << channels.trailing_zeros()).min(isa.bytes);
-        let spanning =
-            width.stride == 1 && starts * 2 <= (width.output * channels).div_ceil(isa.bytes);
-        let (pieces, len) =
-            if spanning { (1, width.output * channels) } else { (width.output, *channels) };
-        let strip = |piece: usize, at: usize| Strip {
-            input: origin + piece * width.stride * len + at,
-            output: piece * len + at,
-            len: isa.bytes.min(len - at),
+        let spanning = alternate || (width.stride == 1 && starts * 2 <= line.div_ceil(isa.bytes));
+        let piece = if spanning { line } else { channels };
+        let (origin, padded_left) = if centred { (1 - width.before, width.before) } else { (0, 0) };
+        let whole = width.output - usize::from(width.cell(width.output - 1, 2).is_none());
+        let strip = |output: usize| Strip {
+            input: (origin + output / channels * width.stride) * channels + output % channels,
+            output,
+            len: isa.bytes.min(piece - output % piece),
+            outside_left: (padded_left * channels).saturating_sub(output),
+            inside_right: (whole * channels).saturating_sub(output),
             weights: 0,
             wide: false,
         };
-        (0..pieces)
-            .flat_map(|piece| (0..len).step_by(isa.bytes).map(move |at| strip(piece, at)))
-            .collect()
+        let pieces = (0..line).step_by(piece);
+        pieces.flat_map(|start| (start..start + piece).step_by(isa.bytes)).map(strip).collect()
     }
 
     #[inline(always)]
@@ -118,7 +139,7 @@ impl ByteDepthwise {
             if y < height.input {
                 let start = operands[1].row(chunk.image_row + y);
                 let around =
-                    start.wrapping_sub(S::BYTES)..start + width.input * channels + S::BYTES;
+                    start.wrapping_sub(S::BYTES)..start + width.input * channels + 3 * S::BYTES;
                 *line = source.slice(around).as_ptr().wrapping_add(S::BYTES);
             }
         }
@@ -127,31 +148,36 @@ impl ByteDepthwise {
         let out = memory.write(&operands[0], chunk.first).slice(0..out_len).as_mut_ptr();
         let sweep = &Sweep { lines: &lines, rows: chunk.len, out, out_stride };
         macro_rules! go {
-            ($strips:expr, $stride:literal, $wide:literal) => {
-                // SAFETY: each line is readable for a vector beyond both ends, and each output row
-                // is writable.
+            ($strips:expr, $wide:literal) => {
+                match (height.stride, self.alternate) {
+                    (1, _) => go!($strips, $wide, UNIT),
+                    (_, None) => go!($strips, $wide, DOUBLE),
+                    (_, Some(_)) => go!($strips, $wide, ALTERNATE),
+                }
+            };
+            ($strips:expr, $wide:literal, $step:ident) => {
+                // SAFETY: each line is readable from a vector before it to three after it, and each
+                // output row is writable.
                 unsafe {
                     s.enter(
                         #[inline(always)]
-                        || self.sweep::<S, $stride, $wide>(s, sweep, $strips),
+                        || self.sweep::<S, $step, $wide>(s, sweep, $strips),
                     )
                 }
             };
         }
-        for strips in self.strips.chunk_by(|a, b| a.weights == b.weights) {
+        for strips in self.classes.iter().map(|class| &self.strips[class.clone()]) {
             if const { matches!(S::DOT, DotForm::Bytes { .. }) } && !strips[0].wide {
-                if height.stride == 1 { go!(strips, 1, false) } else { go!(strips, 2, false) }
-            } else if height.stride == 1 {
-                go!(strips, 1, true)
+                go!(strips, false)
             } else {
-                go!(strips, 2, true)
+                go!(strips, true)
             }
         }
     }
 
     /// Moves strips that share their weights down the lines.
     #[inline(always)]
-    unsafe fn sweep<S: Simd, const STRIDE: usize, const WIDE: bool>(
+    unsafe fn sweep<S: Simd, const STEP: u8, const WIDE: bool>(
         &self,
         s: S,
         sweep: &Sweep,
@@ -160,21 +186,37 @@ impl ByteDepthwise {
         let &Sweep { lines, rows, out, out_stride } = sweep;
         let (channels, range, padding) =
             (self.geometry.channels, self.range, s.splat_u8(self.input_zero));
-        let line_len = self.geometry.width.input * channels;
         let packed = self.weights.view().skip(strips[0].weights).slice(0..32 * S::BYTES);
-        let bias = group(s, packed, 0);
-        for strip in strips {
+        let (bias, scales) = (group(s, packed, 0), group(s, packed, 1));
+        let held = [group(s, packed, 2), group(s, packed, 4), group(s, packed, 6)];
+        let indices = s.load(View::from(&self.alternate.unwrap_or_default()[..]).cast(), 0);
+        macro_rules! add {
+            ($sums:expr, $cells:expr, $row:literal) => {{
+                // Sixteen registers cannot hold the weights, so they are read as they are needed.
+                let first =
+                    if S::REGISTERS == 32 { held[$row] } else { group(s, packed, 2 + 2 * $row) };
+                add::<S, WIDE>(s, $sums, $cells, first, group(s, packed, 3 + 2 * $row))
+            }};
+        }
+        for &Strip { input, output, len, outside_left, inside_right, .. } in strips {
             // Bytes of the side columns that fall outside the line are replaced by padding; a column
             // that is wholly outside is not even read.
-            let outside_left = channels.saturating_sub(strip.input);
-            let inside_right = line_len.saturating_sub(strip.input + channels);
-            let left = if outside_left < S::BYTES { channels } else { 0 };
-            let right = if inside_right > 0 { channels } else { 0 };
-            let (at, len, mut to) = (strip.input, strip.len, out.wrapping_add(strip.output));
-            let mut lines = lines.as_ptr();
-            // SAFETY: `lines` has an entry for each row under the chunk, and every read starts less
+            let left = input.wrapping_sub(if outside_left < len { channels } else { 0 });
+            let right = input + if inside_right > 0 { channels } else { 0 };
+            let (mut lines, mut to) = (lines.as_ptr(), out.wrapping_add(output));
+            // SAFETY: `lines` has an entry for each row under the chunk, and every column starts less
             // than a vector before its line or within it.
             unsafe {
+                macro_rules! column {
+                    ($from:expr) => {
+                        match STEP {
+                            ALTERNATE => {
+                                s.pick_words(s.read($from), s.read($from.add(S::BYTES)), indices)
+                            }
+                            _ => s.read($from),
+                        }
+                    };
+                }
                 macro_rules! next {
                     () => {{
                         let line = lines.read();
@@ -182,38 +224,35 @@ impl ByteDepthwise {
                         if line.is_null() {
                             [padding; 4]
                         } else {
-                            let middle = s.read(line.add(at));
                             let left = s.blend_first(
                                 outside_left,
                                 padding,
-                                s.read(line.add(at).sub(left)),
+                                column!(line.wrapping_add(left)),
                             );
                             let right =
-                                s.blend_first(inside_right, s.read(line.add(at + right)), padding);
-                            s.interleave_bytes([left, middle, right, right])
+                                s.blend_first(inside_right, column!(line.add(right)), padding);
+                            s.interleave_bytes([left, column!(line.add(input)), right, right])
                         }
                     }};
                 }
                 // `top` holds a window's first row; `middle` its first two.
-                let mut top = add::<S, WIDE>(s, bias, next!(), packed, 0);
+                let mut top = add!(bias, next!(), 0);
                 let mut middle = top;
-                if STRIDE == 1 {
+                if STEP == UNIT {
                     let words = next!();
-                    middle = add::<S, WIDE>(s, top, words, packed, 1);
-                    top = add::<S, WIDE>(s, bias, words, packed, 0);
+                    (middle, top) = (add!(top, words, 1), add!(bias, words, 0));
                 }
                 for _ in 0..rows {
-                    if STRIDE == 2 {
-                        middle = add::<S, WIDE>(s, top, next!(), packed, 1);
+                    if STEP != UNIT {
+                        middle = add!(top, next!(), 1);
                     }
                     let words = next!();
-                    let sums = add::<S, WIDE>(s, middle, words, packed, 2);
-                    s.write_first(to, len, requantize(s, sums, packed, range));
+                    s.write_first(to, len, requantize(s, add!(middle, words, 2), scales, range));
                     to = to.wrapping_add(out_stride);
-                    if STRIDE == 1 {
-                        middle = add::<S, WIDE>(s, top, words, packed, 1);
+                    if STEP == UNIT {
+                        middle = add!(top, words, 1);
                     }
-                    top = add::<S, WIDE>(s, bias, words, packed, 0);
+                    top = add!(bias, words, 0);
                 }
             }
         }
@@ -234,16 +273,17 @@ impl ByteDepthwise {
                 }
                 let cells = s.interleave_bytes(cells);
                 let weights = packed.skip(index * 8 * S::BYTES).slice(0..16 * S::BYTES);
+                let (first, second) = (group(s, weights, 2), group(s, weights, 3));
                 sums = match strip.wide {
-                    true => add::<S, true>(s, sums, cells, weights, 0),
-                    false => add::<S, false>(s, sums, cells, weights, 0),
+                    true => add::<S, true>(s, sums, cells, first, second),
+                    false => add::<S, false>(s, sums, cells, first, second),
                 };
             }
             s.store_until(
                 out,
                 strip.output,
                 strip.output + strip.len,
-                requantize(s, sums, packed, self.range),
+                requantize(s, sums, group(s, packed, 1), self.range),
             );
         }
     }
@@ -312,10 +352,9 @@ fn add<S: Simd, const WIDE: bool>(
     s: S,
     mut sums: [S::V; 4],
     cells: [S::V; 4],
-    packed: View<u8>,
-    word: usize,
+    first: [S::V; 4],
+    second: [S::V; 4],
 ) -> [S::V; 4] {
-    let (first, second) = (group(s, packed, 2 + 2 * word), group(s, packed, 3 + 2 * word));
     for (at, sum) in sums.iter_mut().enumerate() {
         let [a, b] =
             if S::DOT == DotForm::Pairs { s.split_bytes(cells[at]) } else { [cells[at]; 2] };
@@ -328,12 +367,15 @@ fn add<S: Simd, const WIDE: bool>(
 }
 
 #[inline(always)]
-fn requantize<S: Simd>(s: S, mut sums: [S::V; 4], packed: View<u8>, range: ByteRange) -> S::V {
-    let scales = group(s, packed, 1);
+fn requantize<S: Simd>(s: S, mut sums: [S::V; 4], scales: [S::V; 4], range: ByteRange) -> S::V {
     for at in 0..4 {
         sums[at] = rescale(s, sums[at], scales[at]);
     }
-    range.clamp(s, s.pack_interleaved(sums, range.zero(s)))
+    if range.is_plain() {
+        range.pack::<S, true, true>(s, sums)
+    } else {
+        range.pack::<S, true, false>(s, sums)
+    }
 }
 
 impl Kernel for ByteDepthwise {

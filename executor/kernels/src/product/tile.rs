@@ -93,13 +93,16 @@ unsafe fn tiles<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usi
     mut first: usize,
     end: usize,
 ) -> usize {
+    // A private copy, which no store can alias, stays in registers.
+    let job = &{ *job };
     // SAFETY: the job is valid for rows up to `end`.
     unsafe {
         while first + ROWS <= end {
             let mut rows = [job.left; ROWS];
             if job.starts.is_empty() {
-                for (row, start) in rows.iter_mut().enumerate() {
-                    *start = start.add((first + row) * job.left_stride);
+                let mut next = job.left.add(first * job.left_stride);
+                for start in &mut rows {
+                    (*start, next) = (next, next.wrapping_add(job.left_stride));
                 }
             } else {
                 for (row, start) in rows.iter_mut().enumerate() {
@@ -110,7 +113,7 @@ unsafe fn tiles<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usi
             accumulate::<S, FORMAT, ROWS, VECTORS>(s, job, &rows, &mut sums);
             let out = job.out.add(first * job.out_stride);
             match job.finish {
-                Finish::Requantize(range) if FORMAT == INTEGER => {
+                Finish::Requantize(range) if const { FORMAT == INTEGER } => {
                     store_bytes(s, job, range, out, sums)
                 }
                 _ => store_words::<S, FORMAT, ROWS, VECTORS>(s, job, out, sums),
@@ -291,7 +294,7 @@ unsafe fn store_bytes<S: Simd, const ROWS: usize, const VECTORS: usize>(
     out: *mut u8,
     mut sums: Sums<S, ROWS, VECTORS>,
 ) {
-    let (zero, stride, bytes) = (range.zero(s), job.out_stride, job.out_bytes);
+    let (stride, bytes) = (job.out_stride, job.out_bytes);
     // SAFETY: the scales are readable for whole vectors, and each row is writable for `out_bytes`.
     unsafe {
         for vector in 0..VECTORS {
@@ -302,17 +305,27 @@ unsafe fn store_bytes<S: Simd, const ROWS: usize, const VECTORS: usize>(
         }
         // Four vectors of sums fill one of bytes, so narrow rows that touch are packed together.
         let touching = stride == VECTORS * S::LANES && bytes == stride;
-        if const { (ROWS * VECTORS).is_multiple_of(4) } && touching {
-            let flat = sums.as_flattened();
-            for at in 0..ROWS * VECTORS / 4 {
-                let four = [flat[4 * at], flat[4 * at + 1], flat[4 * at + 2], flat[4 * at + 3]];
-                s.write(out.add(at * S::BYTES), range.clamp(s, s.pack(four, zero)));
-            }
-        } else {
-            for (at, row) in sums.iter().enumerate() {
-                let four = [row[0], row[1 % VECTORS], row[2 % VECTORS], row[3 % VECTORS]];
-                s.write_first(out.add(at * stride), bytes, range.clamp(s, s.pack(four, zero)));
-            }
+        macro_rules! store {
+            ($plain:literal) => {
+                if const { (ROWS * VECTORS).is_multiple_of(4) && VECTORS < 3 } && touching {
+                    let flat = sums.as_flattened();
+                    for at in 0..ROWS * VECTORS / 4 {
+                        let four =
+                            [flat[4 * at], flat[4 * at + 1], flat[4 * at + 2], flat[4 * at + 3]];
+                        s.write(out.add(at * S::BYTES), range.pack::<S, false, $plain>(s, four));
+                    }
+                } else {
+                    for (at, row) in sums.iter().enumerate() {
+                        let four = [row[0], row[1 % VECTORS], row[2 % VECTORS], row[3 % VECTORS]];
+                        s.write_first(
+                            out.add(at * stride),
+                            bytes,
+                            range.pack::<S, false, $plain>(s, four),
+                        );
+                    }
+                }
+            };
         }
+        if const { ROWS > 2 } && range.is_plain() { store!(true) } else { store!(false) }
     }
 }

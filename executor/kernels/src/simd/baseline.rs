@@ -100,6 +100,8 @@ impl<const DOT: bool> super::Simd for Baseline<DOT> {
         and(a, b) = (a.bitcast::<Words>() & b.bitcast::<Words>()).bitcast();
         xor(a, b) = (a.bitcast::<Words>() ^ b.bitcast::<Words>()).bitcast();
         add_i32(a, b) = (a.bitcast::<Words>() + b.bitcast::<Words>()).bitcast();
+        sub_i32(a, b) = (a.bitcast::<Words>() - b.bitcast::<Words>()).bitcast();
+        mul_i32(a, b) = (a.bitcast::<Words>() * b.bitcast::<Words>()).bitcast();
         shift_to_exponent(a) = (a.bitcast::<Words>() << 23).bitcast();
         min_u8(a, b) = a.bitcast::<Octets>().min(b.bitcast::<Octets>()).bitcast();
         max_u8(a, b) = a.bitcast::<Octets>().max(b.bitcast::<Octets>()).bitcast();
@@ -131,6 +133,13 @@ impl<const DOT: bool> super::Simd for Baseline<DOT> {
     }
 
     #[inline(always)]
+    fn pick_words(self, a: V, b: V, indices: V) -> V {
+        let (words, indices): ([[f32; 4]; 2], [i32; 4]) =
+            ([a.into(), b.into()], indices.bitcast::<Words>().into());
+        indices.map(|index| words.as_flattened()[index as usize % 8]).simd_into(self.0)
+    }
+
+    #[inline(always)]
     fn dot(self, sums: V, a: V, b: V) -> V {
         #[cfg(target_arch = "aarch64")]
         if DOT {
@@ -155,16 +164,16 @@ impl<const DOT: bool> super::Simd for Baseline<DOT> {
     }
 
     #[inline(always)]
-    fn pack_interleaved(self, [a, b, c, d]: [V; 4], zero: V) -> V {
+    fn pack_interleaved(self, [a, b, c, d]: [V; 4], zero: Option<V>) -> V {
         // Narrowing is signed, so the sums are moved down by 128 and their top bits flipped back.
-        let zero = zero.bitcast::<Shorts>() - 128;
+        let zero = zero.unwrap_or(self.zero()).bitcast::<Shorts>() - 128;
         let low = self.0.saturating_narrow_i32x4(a.bitcast(), b.bitcast()).saturating_add(zero);
         let high = self.0.saturating_narrow_i32x4(c.bitcast(), d.bitcast()).saturating_add(zero);
         self.xor(self.0.saturating_narrow_i16x8(low, high).bitcast(), self.splat_u8(0x80))
     }
 
     #[inline(always)]
-    fn pack(self, words: [V; 4], zero: V) -> V {
+    fn pack(self, words: [V; 4], zero: Option<V>) -> V {
         self.pack_interleaved(words, zero)
     }
 

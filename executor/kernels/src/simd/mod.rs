@@ -63,6 +63,8 @@ pub(crate) trait Simd: Copy {
     fn and(self, a: Self::V, b: Self::V) -> Self::V;
     fn xor(self, a: Self::V, b: Self::V) -> Self::V;
     fn add_i32(self, a: Self::V, b: Self::V) -> Self::V;
+    fn sub_i32(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul_i32(self, a: Self::V, b: Self::V) -> Self::V;
     /// Moves the low bits of each word to where a float keeps its exponent.
     fn shift_to_exponent(self, a: Self::V) -> Self::V;
     fn min_u8(self, a: Self::V, b: Self::V) -> Self::V;
@@ -72,6 +74,9 @@ pub(crate) trait Simd: Copy {
     /// The even words of `a` then `b`, and the odd ones.
     fn unzip(self, a: Self::V, b: Self::V) -> [Self::V; 2];
 
+    /// For each `i32` index, that word of `a` followed by `b`.
+    fn pick_words(self, a: Self::V, b: Self::V, indices: Self::V) -> Self::V;
+
     /// Adds to each `i32` the dot product of its word of `a` and `b`: see [`Self::DOT`].
     fn dot(self, sums: Self::V, a: Self::V, b: Self::V) -> Self::V;
     /// The even bytes and the odd bytes, each as 16-bit integers.
@@ -79,11 +84,11 @@ pub(crate) trait Simd: Copy {
     /// Makes a word of each byte position of four vectors. Word `i` of result `j` holds position
     /// `i / 4 * 16 + j * 4 + i % 4`.
     fn interleave_bytes(self, rows: [Self::V; 4]) -> [Self::V; 4];
-    /// Adds the 16-bit `zero` to `i32`s that are in the order of [`Self::interleave_bytes`], and
+    /// Adds any 16-bit `zero` to `i32`s that are in the order of [`Self::interleave_bytes`], and
     /// saturates them to `u8`.
-    fn pack_interleaved(self, words: [Self::V; 4], zero: Self::V) -> Self::V;
+    fn pack_interleaved(self, words: [Self::V; 4], zero: Option<Self::V>) -> Self::V;
     /// As [`Self::pack_interleaved`], for `i32`s in their natural order.
-    fn pack(self, words: [Self::V; 4], zero: Self::V) -> Self::V;
+    fn pack(self, words: [Self::V; 4], zero: Option<Self::V>) -> Self::V;
 
     /// Reads `LANES` half-precision floats.
     ///
@@ -163,6 +168,28 @@ pub(crate) trait Simd: Copy {
         unsafe { self.write(to.slice(at..at + Self::BYTES).as_mut_ptr(), a) }
     }
 
+    /// Loads vectors that are `stride` bytes apart.
+    #[inline(always)]
+    fn load_strided<const N: usize>(self, from: View<u8>, stride: usize) -> [Self::V; N] {
+        let (start, mut vectors) =
+            (from.slice(0..strided_len::<Self>(N, stride)).as_ptr(), [self.zero(); N]);
+        for (index, vector) in vectors.iter_mut().enumerate() {
+            // SAFETY: `slice` checked the bounds of the last.
+            *vector = unsafe { self.read(start.add(index * stride)) };
+        }
+        vectors
+    }
+
+    /// Stores vectors `stride` bytes apart.
+    #[inline(always)]
+    fn store_strided<const N: usize>(self, to: ViewMut<u8>, stride: usize, vectors: [Self::V; N]) {
+        let start = to.slice(0..strided_len::<Self>(N, stride)).as_mut_ptr();
+        for index in 0..N {
+            // SAFETY: `slice` checked the bounds of the last.
+            unsafe { self.write(start.add(index * stride), vectors[index]) };
+        }
+    }
+
     /// Stores as much of the vector as comes before `end`.
     #[inline(always)]
     fn store_until(self, to: ViewMut<u8>, at: usize, end: usize, a: Self::V) {
@@ -199,6 +226,12 @@ pub(crate) trait Simd: Copy {
     fn leak(self, a: Self::V, slope: Self::V) -> Self::V {
         self.if_less(a, self.zero(), self.mul(a, slope), a)
     }
+}
+
+#[inline(always)]
+fn strided_len<S: Simd>(count: usize, stride: usize) -> usize {
+    assert!(stride <= u32::MAX as usize);
+    (count - 1) * stride + S::BYTES
 }
 
 /// Writes the first `count` bytes of `bytes` in pieces whose sizes are powers of two.

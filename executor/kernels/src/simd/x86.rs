@@ -98,9 +98,13 @@ macro_rules! shuffles {
                 let first = [$low16(ab[0], cd[0]), $high16(ab[0], cd[0])];
                 cast([first, [$low16(ab[1], cd[1]), $high16(ab[1], cd[1])]])
             }
-            fn pack_interleaved(words: [Self::V; 4], zero: Self::V) -> Self::V {
-                let ([a, b, c, d], zero): ([_; 4], _) = (cast(words), cast(zero));
-                cast($pack16($add16($pack32(a, b), zero), $add16($pack32(c, d), zero)))
+            fn pack_interleaved(words: [Self::V; 4], zero: Option<Self::V>) -> Self::V {
+                let [a, b, c, d]: [_; 4] = cast(words);
+                let (low, high) = ($pack32(a, b), $pack32(c, d));
+                cast(match zero {
+                    Some(zero) => $pack16($add16(low, cast(zero)), $add16(high, cast(zero))),
+                    None => $pack16(low, high),
+                })
             }
         }
     };
@@ -146,6 +150,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         and(a, b) = _mm256_and_ps;
         xor(a, b) = _mm256_xor_ps;
         add_i32(a, b) = _mm256_add_epi32;
+        sub_i32(a, b) = _mm256_sub_epi32;
+        mul_i32(a, b) = _mm256_mullo_epi32;
         min_u8(a, b) = _mm256_min_epu8;
         max_u8(a, b) = _mm256_max_epu8;
     }
@@ -184,6 +190,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let high = _mm256_permute2f128_ps::<0x31>(a, b);
             [_mm256_shuffle_ps::<0x88>(low, high), _mm256_shuffle_ps::<0xdd>(low, high)]
         }
+        fn pick_words(a: __m256, b: __m256, indices: __m256) -> __m256 {
+            let (indices, second) = (cast(indices), cast(_mm256_slli_epi32::<28>(cast(indices))));
+            let (a, b) = (_mm256_permutevar8x32_ps(a, indices), _mm256_permutevar8x32_ps(b, indices));
+            _mm256_blendv_ps(a, b, second)
+        }
         fn dot(sums: __m256, a: __m256, b: __m256) -> __m256 {
             let (sums, a, b) = (cast(sums), cast(a), cast(b));
             cast(if VNNI {
@@ -204,7 +215,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn pack(self, words: [__m256; 4], zero: __m256) -> __m256 {
+    fn pack(self, words: [__m256; 4], zero: Option<__m256>) -> __m256 {
         let packed = self.pack_interleaved(words, zero);
         // SAFETY: `self` proves the features.
         unsafe { _mm256_permutevar8x32_ps(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)) }
@@ -268,6 +279,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         and(a, b) = _mm512_and_ps;
         xor(a, b) = _mm512_xor_ps;
         add_i32(a, b) = _mm512_add_epi32;
+        sub_i32(a, b) = _mm512_sub_epi32;
+        mul_i32(a, b) = _mm512_mullo_epi32;
         min_u8(a, b) = _mm512_min_epu8;
         max_u8(a, b) = _mm512_max_epu8;
     }
@@ -301,6 +314,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
             [_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b)]
         }
+        fn pick_words(a: __m512, b: __m512, indices: __m512) -> __m512 {
+            _mm512_permutex2var_ps(a, cast(indices), b)
+        }
         fn dot(sums: __m512, a: __m512, b: __m512) -> __m512 {
             let (sums, a, b) = (cast(sums), cast(a), cast(b));
             cast(if VNNI {
@@ -316,7 +332,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
-    fn pack(self, words: [__m512; 4], zero: __m512) -> __m512 {
+    fn pack(self, words: [__m512; 4], zero: Option<__m512>) -> __m512 {
         let packed = self.pack_interleaved(words, zero);
         // SAFETY: `self` proves the features.
         unsafe {

@@ -1,0 +1,10 @@
+//! The planner and the kernels, held against the reference evaluator at every instruction level.
+
+mod control;
+mod elementwise;
+mod graphs;
+mod layers;
+mod movement;
+mod products;
+mod runner;
+mod support;
