@@ -36,8 +36,8 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// With `by_rows`, the first loop is the one over rows. With `flip`, each byte's top bit changes.
-    pub fn new(isa: Isa, loops: &[Loop], by_rows: bool, run: usize, flip: bool) -> Self {
+    /// The first loop is the one over rows; with none, rows are runs that touch. With `flip`, each byte's top bit changes.
+    pub fn new(isa: Isa, loops: &[Loop], run: usize, flip: bool) -> Self {
         assert!(loops.len() <= MAX_LOOPS);
         let mut order: Vec<(usize, Loop)> = loops.iter().copied().enumerate().collect();
         let wide = |step: &Loop| step.count >= isa.lanes() / 2;
@@ -57,7 +57,7 @@ impl Transfer {
         if order.len() == 1 {
             order.insert(0, (usize::MAX, Loop { count: 1, from: 0, to: 0 }));
         }
-        let row_loop = order.iter().position(|&(index, _)| by_rows && index == 0);
+        let row_loop = order.iter().position(|&(index, _)| index == 0);
         let loops = order.into_iter().map(|(_, step)| step).collect();
         Self { isa, loops, row_loop, run, flip: if flip { 0x80 } else { 0 }, transposes }
     }

@@ -20,6 +20,10 @@ pub enum Curve {
     ReciprocalSqrt,
     Reciprocal,
     Exp,
+    Log,
+    Softplus,
+    /// To a power that is not a whole number.
+    Power(f32),
     Tanh,
     Erf,
     Sigmoid,
@@ -145,8 +149,9 @@ impl Line<'_> {
 macro_rules! each_vector {
     ($s:ident, $out:ident, $end:expr, |$at:ident| $body:expr) => {{
         let (mut $at, end) = (0, $end);
+        let out = $out.slice(0..end);
         while $at < end {
-            $s.store_until($out, $at, end, $body);
+            $s.store_until(out, $at, end, $body);
             $at += S::BYTES;
         }
     }};
@@ -214,7 +219,9 @@ impl Map {
                     s.mul(product, s.splat(scale))
                 })
             }
-            Function::Table(ref table) => look_up(table, out.slice(0..len), a.data.slice(0..len)),
+            Function::Table(ref table) => {
+                each_vector!(s, out, len, |at| s.look_up(table, s.load(a.data, at)))
+            }
         }
     }
 }
@@ -223,17 +230,6 @@ impl Map {
 fn nan_to_zero<S: Simd>(s: S, x: S::V) -> S::V {
     let x = s.min(s.splat(512.0), x);
     s.if_less(x, s.splat(1024.0), x, s.zero())
-}
-
-#[inline(never)]
-fn look_up(table: &[u8; 256], out: ViewMut<u8>, bytes: View<u8>) {
-    let (words, out_words) = (bytes.cast::<[u8; 8]>(), out.cast::<[u8; 8]>());
-    for (at, word) in words.iter().enumerate() {
-        out_words.set(at, word.map(|byte| table[usize::from(byte)]));
-    }
-    for at in words.len() * 8..bytes.len() {
-        out.set(at, table[usize::from(bytes.get(at))]);
-    }
 }
 
 #[inline(always)]
@@ -254,6 +250,9 @@ fn apply<S: Simd>(s: S, curve: Curve, out: ViewMut<u8>, input: View<u8>, end: us
         Curve::ReciprocalSqrt => map!(|x| s.div(s.splat(1.0), s.sqrt(x))),
         Curve::Reciprocal => map!(|x| s.div(s.splat(1.0), x)),
         Curve::Exp => map!(|x| math::exp(s, x)),
+        Curve::Log => map!(|x| math::log(s, x)),
+        Curve::Softplus => map!(|x| math::softplus(s, x)),
+        Curve::Power(exponent) => map!(|x| math::exp(s, s.mul(math::log(s, x), s.splat(exponent)))),
         Curve::Tanh => map!(|x| math::tanh(s, x)),
         Curve::Erf => map!(|x| math::erf(s, x)),
         Curve::Sigmoid => map!(|x| math::sigmoid(s, x)),

@@ -1,6 +1,6 @@
 //! Transcendental functions of vectors. Each is within 4e-7 of the true value, relatively.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 use crate::simd::Simd;
 
@@ -71,6 +71,35 @@ pub(crate) fn abs<S: Simd>(s: S, x: S::V) -> S::V {
 #[inline(always)]
 pub(crate) fn negate<S: Simd>(s: S, x: S::V) -> S::V {
     s.xor(x, s.splat(-0.0))
+}
+
+/// `ln((1 + z) / (1 - z))`, by `TERMS` terms of its series.
+#[inline(always)]
+fn log_ratio<S: Simd, const TERMS: usize>(s: S, z: S::V) -> S::V {
+    let mut coefficients = [0.0; TERMS];
+    for power in 0..TERMS {
+        coefficients[power] = 2.0 / (2 * power + 1) as f32;
+    }
+    s.mul(z, polynomial(s, s.mul(z, z), coefficients))
+}
+
+/// The natural logarithm; that of a denormal is minus infinity.
+#[inline(always)]
+pub(crate) fn log<S: Simd>(s: S, x: S::V) -> S::V {
+    // The exponent bits that leave a fraction between sqrt(1/2) and sqrt(2).
+    let exponent = s.and(s.sub_i32(x, s.splat(FRAC_1_SQRT_2)), s.splat(f32::NEG_INFINITY));
+    let (fraction, one) = (s.sub_i32(x, exponent), s.splat(1.0));
+    let small = log_ratio::<S, 5>(s, s.div(s.sub(fraction, one), s.add(fraction, one)));
+    let result = s.mul_add(s.i32_to_f32(exponent), s.splat(LN_2 / 8_388_608.0), small);
+    let below = s.if_less(x, s.zero(), s.splat(f32::NAN), s.splat(f32::NEG_INFINITY));
+    let above = s.if_less(x, s.splat(f32::INFINITY), result, x);
+    s.if_less(x, s.splat(f32::MIN_POSITIVE), below, above)
+}
+
+#[inline(always)]
+pub(crate) fn softplus<S: Simd>(s: S, x: S::V) -> S::V {
+    let power = exp_bounded(s, negate(s, abs(s, x)));
+    s.add(s.max(s.zero(), x), log_ratio::<S, 7>(s, s.div(power, s.add(power, s.splat(2.0)))))
 }
 
 /// To the nearest integer, ties to even.

@@ -136,6 +136,8 @@ impl Frame {
         let spare = (budget / row).saturating_sub(height.covered(1)) / height.stride;
         // Fewer pixels than this would leave too many in partial tiles.
         let most = (spare + 1).max(96usize.div_ceil(width.output));
+        // Each chunk stages again the rows that it shares with the next, and that must not dominate.
+        let most = most.max(2 * (height.covered(1) / height.stride).saturating_sub(1));
         let chunk = height.output.div_ceil(height.output.div_ceil(most));
         Self { isa, geometry, storage, zero_point, widen, staged, row, pixel, channel, chunk }
     }

@@ -11,7 +11,7 @@ use burst_view::{View, ViewMut};
 use crate::conv::Destination;
 use crate::epilogue::{Activation, Epilogue};
 use crate::memory::{Block, Kernel, Memory, Operand, SLACK};
-use crate::product::{Filter, FilterShape, Matrices, Product, RowLayout, Strided};
+use crate::product::{Filter, FilterShape, Matrices, Product, RowLayout, Strided, Usage};
 use crate::simd::{Isa, Simd, with_simd};
 use crate::window::{Chunk, Frame, Geometry, Slide, Storage};
 
@@ -73,7 +73,7 @@ impl Winograd {
                 ..FilterShape::matrix(side * side * width, channels)
             },
             &spread,
-            false,
+            Usage::Rows,
         )
     }
 
@@ -97,7 +97,7 @@ impl Winograd {
         let batch: usize = match filter.bytes() {
             0..=65_536 => 8,
             65_537..=400_000 => 24,
-            _ => 72,
+            _ => 48,
         };
         let mut frame = Frame::new(isa, tiles, storage, None, false, 0);
         frame.chunk = (batch / tiles.width.output).clamp(1, tiles.height.output);

@@ -30,6 +30,8 @@ pub(super) fn unary(draft: &mut Draft, site: &Site, function: Unary) -> Option<L
         Unary::Rsqrt => Curve::ReciprocalSqrt,
         Unary::Reciprocal => Curve::Reciprocal,
         Unary::Exp => Curve::Exp,
+        Unary::Log => Curve::Log,
+        Unary::Softplus => Curve::Softplus,
         Unary::Round => Curve::Round,
         Unary::Floor => Curve::Floor,
         Unary::Ceil => Curve::Ceil,
@@ -194,19 +196,24 @@ pub(super) fn binary(draft: &mut Draft, site: &Site, function: Binary) -> Option
         Binary::Max => (arithmetic(Arithmetic::Max), vec![a, b]),
         Binary::SquaredDifference => (arithmetic(Arithmetic::SquaredDifference), vec![a, b]),
         Binary::Prelu => (arithmetic(Arithmetic::Prelu), vec![a, b]),
-        Binary::Pow if site.scope.scalar(site.node.input(1)?) == Some(2.0) => {
-            (arithmetic(Arithmetic::Mul), vec![a.clone(), a])
-        }
-        Binary::Pow if site.scope.scalar(site.node.input(1)?) == Some(3.0) => {
-            let square = map(
-                draft,
-                arithmetic(Arithmetic::Mul),
-                vec![a.clone(), a.clone()],
-                DataType::F32,
-                site.dims(),
-            );
-            (arithmetic(Arithmetic::Mul), vec![square, a])
-        }
+        Binary::Pow => match site.scope.scalar(site.node.input(1)?)? {
+            2.0 => (arithmetic(Arithmetic::Mul), vec![a.clone(), a]),
+            3.0 => {
+                let square = map(
+                    draft,
+                    arithmetic(Arithmetic::Mul),
+                    vec![a.clone(), a.clone()],
+                    DataType::F32,
+                    site.dims(),
+                );
+                (arithmetic(Arithmetic::Mul), vec![square, a])
+            }
+            // Rounding the logarithm costs more as the power grows.
+            power if power.abs() < 4.0 && power.fract() != 0.0 => {
+                (Function::Curve(Curve::Power(power)), vec![a])
+            }
+            _ => return None,
+        },
         _ => return None,
     };
     Some(map(draft, function, inputs, DataType::F32, site.dims()))

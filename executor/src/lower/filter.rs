@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burst_kernels::{Filter, FilterShape};
+use burst_kernels::{Filter, FilterShape, Usage, Winograd};
 use burst_model::{DataType, Quantization, Tensor, TensorSpec};
 
 use crate::plan::Draft;
@@ -84,8 +84,12 @@ impl FilterView {
         self.scales[channel % self.scales.len()]
     }
 
-    /// Every weight in order. `convert` takes its channel and its position in the tensor.
-    fn gather<T: Copy + Default>(&self, convert: impl Fn(usize, usize) -> T) -> Vec<T> {
+    /// Every weight in order, converted by a function of its channel.
+    fn gather<S: Copy, T: Copy + Default, F: Fn(S) -> T>(
+        &self,
+        stored: &[S],
+        converter: impl Fn(usize) -> F,
+    ) -> Vec<T> {
         let [channel_step, down_step, across_step, depth_step] = self.strides;
         let mut all = Vec::with_capacity(self.columns() * self.column_len());
         for (down, across) in self.taps[0]
@@ -93,60 +97,76 @@ impl FilterView {
             .flat_map(|down| self.taps[1].iter().map(move |across| (down, across)))
         {
             for channel in 0..self.channels {
+                let convert = converter(channel);
                 for tap in down.iter().flat_map(|y| across.iter().map(|x| y.zip(*x))) {
-                    let Some((y, x)) = tap else {
-                        all.resize(all.len() + self.depth, T::default());
-                        continue;
-                    };
-                    let start = channel * channel_step + y * down_step + x * across_step;
-                    all.extend((0..self.depth).map(|at| convert(channel, start + at * depth_step)));
+                    match tap.map(|(y, x)| {
+                        &stored[channel * channel_step + y * down_step + x * across_step..]
+                    }) {
+                        Some(rest) if depth_step == 1 => {
+                            all.extend(rest[..self.depth].iter().map(|&weight| convert(weight)))
+                        }
+                        Some(rest) => {
+                            all.extend((0..self.depth).map(|at| convert(rest[at * depth_step])))
+                        }
+                        None => all.resize(all.len() + self.depth, T::default()),
+                    }
                 }
             }
         }
         all
     }
 
-    fn centred(&self, channel: usize, index: usize) -> i16 {
-        let byte = self.tensor.bytes()[index];
-        let stored = if self.tensor.dtype() == DataType::I8 {
-            byte.cast_signed().into()
-        } else {
-            i16::from(byte)
-        };
-        stored - self.zero_points[if self.zero_points.len() == 1 { 0 } else { channel }] as i16
+    /// Subtracts a channel's zero point from a stored byte.
+    fn centring(&self, channel: usize) -> impl Fn(u8) -> i16 + use<> {
+        let flip: u8 = if self.tensor.dtype() == DataType::I8 { 0x80 } else { 0 };
+        let zero = self.zero_points[channel % self.zero_points.len()] as i16 + i16::from(flip);
+        move |byte| i16::from(byte ^ flip) - zero
     }
 
     /// The real values.
     pub fn floats(&self) -> Vec<f32> {
         match self.tensor.values::<f32>() {
-            Ok(values) => self.gather(|_, index| values[index]),
-            Err(_) => self.gather(|channel, index| {
-                f32::from(self.centred(channel, index)) * self.scale(channel)
+            Ok(values) => self.gather(values, |_| |weight| weight),
+            Err(_) => self.gather(self.tensor.bytes(), |channel| {
+                let (centre, scale) = (self.centring(channel), self.scale(channel));
+                move |byte| f32::from(centre(byte)) * scale
             }),
         }
     }
 
     /// The stored bytes less their zero points.
     pub fn integers(&self) -> Vec<i16> {
-        self.gather(|channel, index| self.centred(channel, index))
+        self.gather(self.tensor.bytes(), |channel| self.centring(channel))
     }
 
-    /// Packs the weights, or finds them packed.
-    pub fn pack(&self, draft: &Draft, shape: FilterShape, packing: Packing) -> Arc<Filter> {
-        self.pack_with(draft, shape, packing, || match packing {
-            Packing::Integers => Filter::integers(draft.isa, shape, &self.integers()),
-            _ => Filter::floats(draft.isa, shape, &self.floats(), packing == Packing::Narrow),
+    /// Packs the weights as floats for this usage or else as integers, or finds them packed.
+    pub fn pack(&self, draft: &Draft, shape: FilterShape, usage: Option<Usage>) -> Arc<Filter> {
+        let form = vec![
+            usage.map_or(usize::MAX, |usage| usage as usize),
+            shape.columns,
+            shape.runs,
+            shape.run,
+            shape.groups,
+        ];
+        self.cached(draft, form, || match usage {
+            Some(usage) => Filter::floats(draft.isa, shape, &self.floats(), usage),
+            None => Filter::integers(draft.isa, shape, &self.integers()),
         })
     }
 
-    pub fn pack_with(
+    /// As [`Self::pack`], for Winograd's method.
+    pub fn pack_winograd(&self, draft: &Draft, tile: usize) -> Arc<Filter> {
+        self.cached(draft, vec![usize::MAX - tile], || {
+            Winograd::pack(draft.isa, tile, &self.floats(), self.depth)
+        })
+    }
+
+    fn cached(
         &self,
         draft: &Draft,
-        shape: FilterShape,
-        packing: Packing,
+        mut form: Vec<usize>,
         pack: impl FnOnce() -> Filter,
     ) -> Arc<Filter> {
-        let mut form = vec![packing as usize, shape.columns, shape.runs, shape.run, shape.groups];
         form.extend(
             self.strides
                 .into_iter()
@@ -159,18 +179,8 @@ impl FilterView {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Packing {
-    Floats,
-    /// Floats, at half precision if that is exact.
-    Narrow,
-    Integers,
-    /// For Winograd's method; the shape's groups tell its forms apart.
-    Winograd,
-}
-
 /// Turns `[rows][columns]` into `[columns][rows]`.
 pub(super) fn transposed<T: Copy>(values: &[T], rows: usize) -> Vec<T> {
     let columns = values.len() / rows;
-    (0..values.len()).map(|index| values[index % rows * columns + index / rows]).collect()
+    (0..columns).flat_map(|column| values[column..].iter().step_by(columns).copied()).collect()
 }

@@ -2,11 +2,11 @@
 
 use burst_kernels::{
     Activation, ByteChannels, ByteDepthwise, ByteRange, Convolution, Dense, Destination, Epilogue,
-    FilterShape, FloatDepthwise, Geometry, Kernel, Residual, Slide, Storage, Winograd,
+    FilterShape, FloatDepthwise, Geometry, Kernel, Residual, Slide, Storage, Usage, Winograd,
 };
 use burst_model::DataType;
 
-use super::filter::{FilterView, Packing, transposed};
+use super::filter::{FilterView, transposed};
 use crate::plan::{Draft, Layout, Reach, Recipe, Split, Task, Work, row_axes};
 
 #[derive(Clone, Copy, Debug)]
@@ -116,11 +116,13 @@ impl Linear {
         Recipe { multiply_adds, ..recipe }
     }
 
-    fn packing(&self, output: &Layout) -> Packing {
+    /// How the filter is used, if it is of floats.
+    fn usage(&self, output: &Layout, storage: Storage) -> Option<Usage> {
         match self.epilogue {
-            Epilogue::Integer { .. } => Packing::Integers,
-            Epilogue::Float { .. } if output.len() == output.channels() => Packing::Narrow,
-            Epilogue::Float { .. } => Packing::Floats,
+            Epilogue::Integer { .. } => None,
+            Epilogue::Float { .. } if storage.planes.is_some() => Some(Usage::Scattered),
+            Epilogue::Float { .. } if output.len() == output.channels() => Some(Usage::OneRow),
+            Epilogue::Float { .. } => Some(Usage::Rows),
         }
     }
 
@@ -164,7 +166,7 @@ impl Linear {
         let width: usize = output.dims[row_axes(rank)..rank - 1].iter().product();
         let (depth, pixel) = (x.channels(), x.pixel_stride().unwrap_or(0));
         let shape = FilterShape::matrix(self.filter.columns(), depth);
-        let filter = self.filter.pack(draft, shape, self.packing(output));
+        let filter = self.filter.pack(draft, shape, self.usage(output, Storage::default()));
         let (name, reach) = (format!("product, depth {depth}"), Reach::Rows(pixel * width));
         if x.dtype == DataType::F32 || !draft.isa.widens_bytes() {
             let kernel =
@@ -199,7 +201,7 @@ impl Linear {
         let fold = self.best_fold(draft, task, geometry, storage);
         let (folded, filter, epilogue) = self.folded(geometry, fold);
         let shape = Convolution::filter_shape(&folded, storage, filter.columns(), self.groups);
-        let filter = (filter.pack(draft, shape, self.packing(output)), shape);
+        let filter = (filter.pack(draft, shape, self.usage(output, storage)), shape);
         let kernel = Convolution::new(
             draft.isa,
             (folded, storage),
@@ -241,13 +243,11 @@ impl Linear {
                     + gathering * vectors)
                 + fetching
         };
-        let (tile, ..) = [(1, 0, 0), (2, 40, 50), (4, 110, 140)]
+        let (tile, ..) = [(1, 0, 0), (2, 50, 60), (4, 220, 180)]
             .into_iter()
             .min_by_key(cost)
             .filter(|form| form.0 > 1)?;
-        let shape = FilterShape { groups: tile, ..FilterShape::matrix(columns, channels) };
-        let pack = || Winograd::pack(draft.isa, tile, &self.filter.floats(), channels);
-        let filter = (self.filter.pack_with(draft, shape, Packing::Winograd, pack), tile);
+        let filter = (self.filter.pack_winograd(draft, tile), tile);
         let kernel = Winograd::new(
             draft.isa,
             (geometry, storage),
@@ -280,22 +280,13 @@ impl Linear {
         {
             return 1;
         }
-        let per_word = match task.inputs[0].dtype {
-            DataType::F32 => 1,
-            _ if draft.isa.widens_bytes() => 2,
-            _ => 4,
-        };
         let cost = |fold: usize| {
             let wider = Geometry {
                 width: Slide { kernel: width.kernel + (fold - 1) * width.stride, ..width },
                 ..geometry
             };
-            let shape = Convolution::filter_shape(&wider, storage, 1, 1);
-            // Finishing a vector costs about as much as four words.
-            let words = shape.runs * shape.run.div_ceil(per_word) + 4;
-            words
-                * (fold * self.filter.channels).div_ceil(draft.isa.lanes())
-                * (width.output / fold)
+            let shape = Convolution::filter_shape(&wider, storage, fold * self.filter.channels, 1);
+            shape.cost(draft.isa, self.usage(output, storage)) * (width.output / fold)
         };
         (1..=16)
             .filter(|&fold| {
@@ -350,7 +341,7 @@ impl Linear {
                         *input_zero,
                         *range,
                     )),
-                    16,
+                    32,
                 )
             }
         };

@@ -9,6 +9,7 @@ mod movement;
 mod patterns;
 mod pool;
 mod products;
+mod ranking;
 mod recurrent;
 mod resize;
 mod scalar;
@@ -54,6 +55,14 @@ pub(crate) fn lower(draft: &mut Draft, site: &Site) -> Option<Vec<Layout>> {
         Op::Resize(ref options) => resize::resize(draft, site, options),
         Op::Reduce { kind, .. } => lines::reduce(draft, site, kind),
         Op::Gather { axis, batch_dims: 0, wrap } => gather::gather(draft, site, axis, wrap),
+        Op::ArgReduce { axis, largest, last, .. } => {
+            ranking::rank(draft, site, axis, 1, largest, last)
+                .map(|[_, places]| draft.reshape(&places, site.dims()))
+        }
+        Op::TopK { axis, largest, last } => {
+            return ranking::rank(draft, site, axis, site.dims()[site.axis(axis)?], largest, last)
+                .map(Vec::from);
+        }
         Op::Lstm(ref layer) => return recurrent::lstm(draft, site, layer),
         Op::Gru(ref layer) => return recurrent::gru(draft, site, layer),
         Op::Split { axis, .. } => return movement::split(draft, site, axis),

@@ -211,5 +211,10 @@ pub(crate) fn copy_recipe(draft: &Draft, task: &Task) -> Recipe {
         .collect();
     let flip = to.dtype == DataType::I8 && draft.is_foreign(to) != draft.is_foreign(from);
     let reaches = rows.strides[..2].iter().map(|&stride| Reach::Rows(stride as usize));
-    Recipe::new("copy", Transfer::new(draft.isa, &loops, true, run, flip), rows.count, reaches)
+    // Rows that are columns of the source are transposed a cache line at a time.
+    let least_band = if continuous { 1 } else { 64 / (rows.strides[1] as usize).clamp(1, 64) };
+    Recipe {
+        least_band,
+        ..Recipe::new("copy", Transfer::new(draft.isa, &loops, run, flip), rows.count, reaches)
+    }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use burst_kernels::{
     Activation, Cell, Dense, Destination, Epilogue, Filter, FilterShape, Recurrent, Unrolling,
+    Usage,
 };
 use burst_model::op::{Gru, Lstm, LstmInputs, Sequence, Unary};
 use burst_model::{DataType, Tensor};
@@ -44,7 +45,7 @@ impl Gates<'_> {
                         draft.isa,
                         FilterShape::matrix(self.gates.len() * width, depth),
                         &weights,
-                        false,
+                        Usage::Rows,
                     )
                 },
             )

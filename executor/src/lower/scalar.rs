@@ -10,7 +10,7 @@ use burst_model::{DataType, Element, Op, View, ViewMut, f16};
 
 use super::Site;
 use crate::plan::{Draft, Layout, Reach, Recipe, Work};
-use crate::reference::{Number, apply, holds};
+use crate::reference::{elementwise::apply, number::Number};
 
 /// The elements in a row of work.
 const BLOCK: usize = 32;
@@ -149,9 +149,7 @@ impl Scalar {
                         at,
                     )
                 }
-                Function::Compare(test) => {
-                    out.set(at, holds(test, read(0, at), read(1, at)).into())
-                }
+                Function::Compare(test) => out.set(at, test.holds(read(0, at), read(1, at)).into()),
                 _ => read(0, at).write(self.output, out, at),
             }
         }

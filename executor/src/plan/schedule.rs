@@ -11,10 +11,13 @@ use std::ops::Range;
 use super::layout::BufferId;
 use super::{Action, Foreign, Reach, Recipe, Split};
 
-/// Smaller tensors stay in cache whole.
-const LEAST_CHAINED_BYTES: usize = 64 << 10;
-/// About how much a step of a chain writes at a time.
-const BAND_BYTES: usize = 8 << 10;
+/// Two or three smaller tensors stay in a second-level cache of 512 KiB whole.
+const LEAST_CHAINED_BYTES: usize = 256 << 10;
+/// With threads a chain also saves waiting for each other after every step.
+const LEAST_SHARED_BYTES: usize = 48 << 10;
+/// About how much a step of a chain writes at a time. On Zen 5, bands that fit the first-level cache
+/// lose more in starting up than they gain: 8 KiB was 5% slower.
+const BAND_BYTES: usize = 32 << 10;
 const MAX_CHAIN: usize = 24;
 /// Less work than this is not worth the microsecond or so that handing it out costs.
 const LEAST_LANE_NANOS: f64 = 3_000.0;
@@ -115,6 +118,7 @@ fn alone(unit: &Unit, lanes: usize) -> Vec<Vec<Band>> {
 
 /// How many of the first units form a chain. Each tensor that is read inside it is read nowhere else.
 fn chain_len(units: &[Unit], traffic: &[Traffic], threads: usize) -> usize {
+    let least_bytes = if threads == 1 { LEAST_CHAINED_BYTES } else { LEAST_SHARED_BYTES };
     let mut unread = [0; MAX_CHAIN];
     let (mut len, mut input) = (1, None);
     for (position, unit) in units.iter().enumerate().take(MAX_CHAIN) {
@@ -137,7 +141,7 @@ fn chain_len(units: &[Unit], traffic: &[Traffic], threads: usize) -> usize {
                 continue;
             };
             let traffic = traffic[access.buffer.0];
-            if !can_ring(&units[writer], traffic, unit, access) {
+            if !can_ring(&units[writer], traffic, unit, access, least_bytes) {
                 return len;
             }
             unread[writer] = if unread[writer] == 0 { traffic.readers } else { unread[writer] } - 1;
@@ -150,7 +154,13 @@ fn chain_len(units: &[Unit], traffic: &[Traffic], threads: usize) -> usize {
     len
 }
 
-fn can_ring(writer: &Unit, traffic: Traffic, reader: &Unit, access: &Access) -> bool {
+fn can_ring(
+    writer: &Unit,
+    traffic: Traffic,
+    reader: &Unit,
+    access: &Access,
+    least_bytes: usize,
+) -> bool {
     let (stride, rows) = (writer.accesses[0].reach.stride(), writer.recipe.rows);
     let whole = traffic.transient && traffic.writers == 1 && stride * rows == traffic.bytes;
     let follows = match access.reach {
@@ -160,7 +170,7 @@ fn can_ring(writer: &Unit, traffic: Traffic, reader: &Unit, access: &Access) -> 
     };
     whole
         && follows
-        && traffic.bytes >= LEAST_CHAINED_BYTES
+        && traffic.bytes >= least_bytes
         && rows > writer.recipe.least_band.max(reader.recipe.least_band)
 }
 

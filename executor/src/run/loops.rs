@@ -167,7 +167,9 @@ impl Loop {
                 Some(0) => break,
                 Some(_) => {}
                 None => {
-                    return Err(RunError::InvalidArgument("a condition must be one boolean".into()));
+                    return Err(RunError::InvalidArgument(
+                        "a condition must be one boolean".into(),
+                    ));
                 }
             }
             let elapsed = started.elapsed();

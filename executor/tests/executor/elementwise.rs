@@ -6,7 +6,7 @@ use burst_model::{DataType, LocalCall, Op, Shape, Tensor};
 
 use crate::support::{Case, F32, I8, U8, count, evaluate};
 
-const CURVES: [Unary; 20] = [
+const CURVES: [Unary; 22] = [
     Unary::RELU6,
     Unary::Abs,
     Unary::Neg,
@@ -25,6 +25,8 @@ const CURVES: [Unary; 20] = [
     Unary::GeluTanh,
     Unary::Log,
     Unary::Floor,
+    Unary::Ceil,
+    Unary::Round,
     Unary::Sin,
     Unary::Softplus,
 ];
@@ -195,4 +197,15 @@ fn spelled_out_functions_become_one_step() {
     let steps = case.check(&[swish, gelu, normal]);
     assert_eq!(["swish", "gelu", "normalise"].map(|name| count(&steps, name)), [1; 3]);
     assert_eq!(steps.len() - count(&steps, "copy"), 3, "{steps:#?}");
+}
+
+#[test]
+fn constant_powers() {
+    let mut case = Case::new(0);
+    let x = case.input(F32, &[70]);
+    let outputs = [2.0, 3.0, 0.3, -1.5, 5.0].map(|power| {
+        let power = case.scalar(power);
+        case.binary(Binary::Pow, x, power)
+    });
+    case.check(&outputs);
 }

@@ -6,14 +6,6 @@ use burst_model::{Op, ValueId};
 use crate::movement::rearrange;
 use crate::support::{Case, F32, I8, U8, same};
 
-/// Set this to run more seeds than the default.
-const SEEDS_VARIABLE: &str = "BURST_TEST_SEEDS";
-
-fn seeds(default: u64) -> std::ops::Range<u64> {
-    0..std::env::var(SEEDS_VARIABLE)
-        .map_or(default, |scale| default * scale.parse::<u64>().unwrap())
-}
-
 /// Adds one layer on the image `x`, perhaps with one of the earlier values as a second input.
 fn image_layer(case: &mut Case, x: ValueId, earlier: &[ValueId]) -> ValueId {
     let (dims, stride) = (case.dims(x), case.pick(&[1, 1, 1, 2]));
@@ -52,11 +44,11 @@ fn image_layer(case: &mut Case, x: ValueId, earlier: &[ValueId]) -> ValueId {
 
 #[test]
 fn large_images_run_in_bands() {
-    for seed in seeds(24) {
+    for seed in 0..12 {
         let mut case = Case::new(seed);
         let dtype = case.pick(&[F32, F32, I8, U8]);
-        let height = case.pick(&[37, 50]) * if dtype == F32 { 1 } else { 3 };
-        let dims = [case.pick(&[1, 1, 2]), height, case.pick(&[33, 48]), 16];
+        let height = case.pick(&[93, 110]) * if dtype == F32 { 1 } else { 3 };
+        let dims = [case.pick(&[1, 1, 2]), height, case.pick(&[45, 64]), 16];
         let mut values = vec![case.input(dtype, &dims)];
         for _ in 0..6 {
             values.push(image_layer(&mut case, values[values.len() - 1], &values));
@@ -68,7 +60,7 @@ fn large_images_run_in_bands() {
 
 #[test]
 fn small_graphs_of_everything() {
-    for seed in seeds(400) {
+    for seed in 0..400 {
         let mut case = Case::new(seed);
         let (dtype, dims) = (
             case.pick(&[F32, F32, I8, U8]),

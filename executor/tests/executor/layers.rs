@@ -191,3 +191,21 @@ fn lstm_and_gru() {
         case.check(&outputs);
     }
 }
+
+#[test]
+fn extremes_and_their_places_with_ties() {
+    for seed in 0..100 {
+        let mut case = Case::new(seed);
+        let (dims, dtype) = (any_dims(&mut case), case.pick(&[F32, I8, U8]));
+        let (x, axis) = (case.input(dtype, &dims), case.below(dims.len()));
+        // Rounding makes ties and both zeros, and the root makes NaNs.
+        let function = case.pick(&[Unary::Round, Unary::Sqrt, Unary::Neg]);
+        let (x, largest, last) = (case.unary(function, x), seed & 1 == 0, seed & 2 == 0);
+        let count = 1 + case.below(dims[axis]) as i64;
+        let (count, axis) = (case.graph.list(&[count]), axis as i64);
+        let mut outputs = case.graph.node(Op::TopK { axis, largest, last }, &[x, count]).unwrap();
+        outputs
+            .push(case.op(Op::ArgReduce { axis, largest, last, keep_dims: seed & 4 == 0 }, &[x]));
+        case.check(&outputs);
+    }
+}

@@ -83,7 +83,7 @@ fn depthwise_with_any_window() {
     for seed in 0..150 {
         let mut case = Case::new(seed);
         let (window, kernel) =
-            (any_window(&mut case, 2), [case.pick(&[1, 2, 5, 7]), case.pick(&[1, 3, 5])]);
+            (any_window(&mut case, 2), [case.pick(&[1, 2, 5, 7]), case.pick(&[1, 3, 5, 5, 7])]);
         let [height, width] =
             [0, 1].map(|axis| (kernel[axis] - 1) * window.dilations[axis] + 1 + case.below(14));
         let dims = [case.pick(&[1, 2]), height, width, case.pick(&[2, 8, 17, 40, 70])];
@@ -102,9 +102,9 @@ fn winograd_with_partial_tiles_and_every_epilogue() {
             case.pick(&[1, 2]),
             case.pick(&[4, 6, 7, 13]),
             case.pick(&[4, 5, 12, 18]),
-            case.pick(&[16, 21, 32]),
+            case.pick(&[29, 32, 48]),
         ];
-        let (x, channels) = (case.input(F32, &dims), case.pick(&[16, 23, 40]));
+        let (x, channels) = (case.input(F32, &dims), case.pick(&[16, 40, 47]));
         let padding = if seed % 3 == 0 { Padding::Valid } else { Padding::Same };
         let mut y = case.conv(x, channels, &[3, 3], window(1, 1, padding), 1);
         if seed % 2 == 0 {

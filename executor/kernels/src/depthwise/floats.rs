@@ -126,47 +126,65 @@ impl FloatDepthwise {
         }
     }
 
-    /// Computes `PIXELS` at a time from pixel `x` of a row, and returns the first that is left.
+    /// Computes a row, `PIXELS` at a time; the last ones overlap those before. A `WIDE` other than zero
+    /// promises a window of that many adjacent columns at this `STRIDE`, whose loads are then shared.
     #[inline(always)]
-    fn any_window<S: Simd, const PIXELS: usize>(
+    fn any_window<S: Simd, const PIXELS: usize, const WIDE: usize, const STRIDE: usize>(
         &self,
         s: S,
         taps: &[usize],
         input: View<u8>,
         out: ViewMut<u8>,
-        mut x: usize,
-    ) -> usize {
+    ) {
         let Geometry { width, channels, .. } = self.geometry;
         let (pixel, step) = (channels * 4, channels * 4 * width.stride);
         let (low, high) = self.clamp.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
         let reach = (PIXELS - 1) * step + taps[taps.len() - 1] + S::BYTES;
-        while x + PIXELS <= width.output {
-            let mut packed = self.weights.view();
+        for tile in 0..width.output.div_ceil(PIXELS) {
+            let (x, mut packed) = ((tile * PIXELS).min(width.output - PIXELS), self.weights.view());
             for block in 0..channels.div_ceil(S::LANES) {
                 let first = block * S::BYTES;
                 let corner = input.skip(x * step + first).slice(0..reach).as_ptr();
                 let mut sums = [s.load(packed, 0); PIXELS];
-                for &tap in taps {
-                    packed = packed.skip(S::BYTES);
-                    let weight = s.load(packed, 0);
-                    for (index, sum) in sums.iter_mut().enumerate() {
-                        // SAFETY: the taps ascend, and `reach` covers the last one of the last pixel.
-                        *sum = s.mul_add(
-                            unsafe { s.read(corner.add(index * step + tap)) },
-                            weight,
-                            *sum,
-                        );
+                packed = packed.skip(S::BYTES);
+                // SAFETY: the taps ascend, and `reach` covers the last one of the last pixel.
+                unsafe {
+                    if const { WIDE == 0 } {
+                        for &tap in taps {
+                            let weight = s.load(packed, 0);
+                            packed = packed.skip(S::BYTES);
+                            for (index, sum) in sums.iter_mut().enumerate() {
+                                *sum =
+                                    s.mul_add(s.read(corner.add(index * step + tap)), weight, *sum);
+                            }
+                        }
+                    } else {
+                        for line in taps.chunks_exact(WIDE) {
+                            let (weights, mut from) =
+                                (s.load_strided::<WIDE>(packed, S::BYTES), corner.add(line[0]));
+                            packed = packed.skip(WIDE * S::BYTES);
+                            let mut cells = [s.zero(); 20];
+                            for cell in &mut cells[..(PIXELS - 1) * STRIDE + WIDE] {
+                                (*cell, from) = (s.read(from), from.wrapping_add(pixel));
+                            }
+                            for index in 0..PIXELS {
+                                for tap in 0..WIDE {
+                                    sums[index] = s.mul_add(
+                                        cells[index * STRIDE + tap],
+                                        weights[tap],
+                                        sums[index],
+                                    );
+                                }
+                            }
+                        }
                     }
                 }
-                packed = packed.skip(S::BYTES);
                 for (index, &sum) in sums.iter().enumerate() {
                     let start = (x + index) * pixel;
                     s.store_until(out, start + first, start + pixel, s.clamp(sum, low, high));
                 }
             }
-            x += PIXELS;
         }
-        x
     }
 }
 
@@ -199,7 +217,7 @@ fn add<S: Simd>(s: S, sum: S::V, cells: [S::V; 3], weights: [S::V; 3]) -> S::V {
 
 impl Kernel for FloatDepthwise {
     fn run(&self, memory: &Memory, operands: &[Operand], rows: Range<usize>) {
-        let height = &self.geometry.height;
+        let Geometry { height, width, .. } = &self.geometry;
         let Some((frame, taps)) = &self.general else {
             return with_simd!(self.isa, |s| match (height.stride, self.clamp.is_some()) {
                 (1, false) => self.three_by_three::<_, 1, false>(s, memory, operands, rows),
@@ -213,11 +231,19 @@ impl Kernel for FloatDepthwise {
             for row in 0..chunk.len {
                 let input = image.skip(row * height.stride * frame.row);
                 let out = memory.write(&operands[0], chunk.first + row);
-                with_simd!(self.isa, |s| {
-                    let x = self.any_window::<_, 7>(s, taps, input, out, 0);
-                    let x = self.any_window::<_, 3>(s, taps, input, out, x);
-                    self.any_window::<_, 1>(s, taps, input, out, x);
-                });
+                macro_rules! go {
+                    ($($parameter:literal),*) => {
+                        with_simd!(self.isa, |s| self.any_window::<_, $($parameter),*>(s, taps, input, out))
+                    };
+                }
+                match (width.output, width.kernel, width.stride, width.dilation) {
+                    (7.., 5, 1, 1) => go!(7, 5, 1),
+                    (7.., 5, 2, 1) => go!(7, 5, 2),
+                    (7.., 7, 1, 1) => go!(7, 7, 1),
+                    (7.., ..) => go!(7, 0, 0),
+                    (3.., ..) => go!(3, 0, 0),
+                    _ => go!(1, 0, 0),
+                }
             }
         }
     }

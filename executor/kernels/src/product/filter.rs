@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
 use half::f16;
 
 use crate::memory::Block;
@@ -15,6 +16,9 @@ use crate::simd::{DotForm, Isa};
 pub(super) enum Format {
     F32,
     F16,
+    /// A word is two floats of a left-hand row, and each column takes two lanes. A vector then holds
+    /// half as many columns, so narrow layers waste fewer lanes and broadcast half as often.
+    Pairs,
     /// As the level's [`DotForm`] says.
     Integer,
 }
@@ -71,11 +75,71 @@ pub(super) const fn widest_panel(registers: usize) -> usize {
     if registers == 32 { 4 } else { 3 }
 }
 
+/// How a float filter will be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Usage {
+    /// By one row, which is bound by reading it: half precision is used if it loses nothing.
+    OneRow,
+    /// By several rows.
+    Rows,
+    /// By rows whose runs are not contiguous.
+    Scattered,
+}
+
+impl Format {
+    pub(super) fn columns_per_vector(self, isa: Isa) -> usize {
+        if self == Self::Pairs { isa.lanes() / 2 } else { isa.lanes() }
+    }
+
+    /// Left-hand elements in a word.
+    fn per_word(self, isa: Isa) -> usize {
+        match self {
+            Self::F32 | Self::F16 => 1,
+            Self::Integer if isa.dot != DotForm::Pairs => 4,
+            Self::Pairs | Self::Integer => 2,
+        }
+    }
+
+    /// The time for one row, in tenths of a vector multiply-add.
+    fn cost(self, isa: Isa, shape: FilterShape) -> usize {
+        let width = shape.columns / shape.groups;
+        let (vectors, words) = (
+            width.div_ceil(self.columns_per_vector(isa)),
+            shape.runs * shape.run.div_ceil(self.per_word(isa)),
+        );
+        // A tile one vector wide is bound by its loads.
+        let each = if vectors == 1 { 14 } else { 10 };
+        let finishing = if self == Self::F32 { 30 } else { 50 };
+        shape.groups * (vectors * words * each + finishing * width.div_ceil(isa.lanes()))
+    }
+
+    fn for_floats(isa: Isa, shape: FilterShape, usage: Usage) -> Self {
+        let possible = has_pairs(isa.bytes) && usage != Usage::Scattered && shape.run >= 2;
+        if possible && Self::Pairs.cost(isa, shape) < Self::F32.cost(isa, shape) {
+            Self::Pairs
+        } else {
+            Self::F32
+        }
+    }
+}
+
+/// Narrower vectors waste too little to need [`Format::Pairs`].
+pub(super) const fn has_pairs(vector_bytes: usize) -> bool {
+    vector_bytes == 64
+}
+
+impl FilterShape {
+    /// A measure of the time for one row, to compare shapes by. `None` stands for integers.
+    pub fn cost(self, isa: Isa, usage: Option<Usage>) -> usize {
+        usage.map_or(Format::Integer, |usage| Format::for_floats(isa, self, usage)).cost(isa, self)
+    }
+}
+
 impl Filter {
     /// The panels, of nearly equal widths, without their weights.
-    fn outline(isa: Isa, format: Format, shape: FilterShape, per_word: usize) -> Self {
-        let width = shape.columns / shape.groups;
-        let vectors = width.div_ceil(isa.lanes());
+    fn outline(isa: Isa, format: Format, shape: FilterShape) -> Self {
+        let (width, lanes) = (shape.columns / shape.groups, format.columns_per_vector(isa));
+        let vectors = width.div_ceil(lanes);
         // Sixteen registers hold most sums with two vectors a row; a third only takes up an odd one.
         let count = match isa.registers {
             32 => vectors.div_ceil(widest_panel(32)),
@@ -83,15 +147,21 @@ impl Filter {
         };
         let mut panels = Vec::with_capacity(count * shape.groups);
         for group in 0..shape.groups {
-            let column = |panel: usize| (panel * vectors).div_ceil(count) * isa.lanes();
+            let column = |panel: usize| (panel * vectors).div_ceil(count) * lanes;
             panels.extend((0..count).map(|panel| {
                 let (first, end) = (column(panel), column(panel + 1));
                 let columns = group * width + first..group * width + end.min(width);
-                let vectors = (end - first) / isa.lanes();
-                Panel { columns, vectors, group, start: 0, step: 0, repeats: Vec::new() }
+                Panel {
+                    columns,
+                    vectors: (end - first) / lanes,
+                    group,
+                    start: 0,
+                    step: 0,
+                    repeats: Vec::new(),
+                }
             }));
         }
-        let words = shape.run.div_ceil(per_word);
+        let words = shape.run.div_ceil(format.per_word(isa));
         Self { format, shape, words, panels, data: None, sums: Vec::new() }
     }
 
@@ -99,41 +169,73 @@ impl Filter {
         self.shape.runs * self.words
     }
 
-    /// Places the panels one after another, and returns a block for them.
-    fn allocate(&mut self, vector_bytes: usize) -> Block {
-        let (depth, mut end) = (self.depth(), 0);
+    /// Places the panels one after another, and fills each column's slot of each word. `encode` takes
+    /// the word's weights, of which the last of a run may have fewer, and which repeat of it this is.
+    fn fill<T, Slot: Pod, const PER_WORD: usize>(
+        mut self,
+        isa: Isa,
+        weights: &[T],
+        encode: impl Fn(&[T], i16) -> Slot,
+    ) -> Self {
+        let (FilterShape { runs, run, .. }, depth, mut end) = (self.shape, self.depth(), 0);
         for panel in &mut self.panels {
-            (panel.start, panel.step) = (end, panel.vectors * vector_bytes);
+            (panel.start, panel.step) =
+                (end, panel.vectors * self.format.columns_per_vector(isa) * size_of::<Slot>());
             end += (depth + panel.repeats.len()) * panel.step;
         }
-        Block::zeroed(end)
-    }
-
-    /// Packs floats. With `narrow` they are kept at half precision, if that loses nothing: this
-    /// halves the traffic of a product with one row, and slows any other.
-    pub fn floats(isa: Isa, shape: FilterShape, weights: &[f32], narrow: bool) -> Self {
-        fn fill<T: bytemuck::Pod>(filter: &mut Filter, lanes: usize, get: impl Fn(usize) -> T) {
-            let (depth, mut data) = (filter.depth(), filter.allocate(lanes * size_of::<T>()));
-            for panel in &filter.panels {
-                let words = data.values_mut()[panel.start / size_of::<T>()..]
-                    .chunks_mut(panel.vectors * lanes);
-                for (word, slots) in words.take(depth).enumerate() {
-                    for (slot, column) in slots.iter_mut().zip(panel.columns.clone()) {
-                        *slot = get(column * depth + word);
+        let mut data = Block::zeroed(end);
+        for panel in &self.panels {
+            let (slots, step) = (
+                &mut data.values_mut::<Slot>()[panel.start / size_of::<Slot>()..],
+                panel.step / size_of::<Slot>(),
+            );
+            for (mut at, column) in weights
+                .chunks(runs * run)
+                .skip(panel.columns.start)
+                .take(panel.columns.len())
+                .enumerate()
+            {
+                let mut push = |slot| (slots[at], at) = (slot, at + step);
+                for (whole, rest) in column.chunks(run).map(<[T]>::as_chunks::<PER_WORD>) {
+                    whole.iter().for_each(|word| push(encode(word, 0)));
+                    if !rest.is_empty() {
+                        push(encode(rest, 0));
                     }
                 }
+                for (&word, pass) in
+                    panel.repeats.chunk_by(|a, b| a == b).flat_map(|same| same.iter().zip(1..))
+                {
+                    let (index, first) =
+                        (word as usize / self.words, word as usize % self.words * PER_WORD);
+                    push(encode(&column[index * run..][first..run.min(first + PER_WORD)], pass));
+                }
             }
-            filter.data = Some(data);
         }
+        Self { data: Some(data), ..self }
+    }
+
+    /// Packs floats.
+    pub fn floats(isa: Isa, shape: FilterShape, weights: &[f32], usage: Usage) -> Self {
         let exact = |&weight: &f32| f16::from_f32(weight).to_f32() == weight;
-        let narrow = narrow && isa.bytes > 16 && weights.iter().all(exact);
-        let mut filter =
-            Self::outline(isa, if narrow { Format::F16 } else { Format::F32 }, shape, 1);
-        match narrow {
-            true => fill(&mut filter, isa.lanes(), |index| f16::from_f32(weights[index])),
-            false => fill(&mut filter, isa.lanes(), |index| weights[index]),
+        if usage == Usage::OneRow
+            && isa.bytes > 16
+            && shape.columns >= isa.lanes()
+            && weights.iter().all(exact)
+        {
+            return Self::outline(isa, Format::F16, shape).fill::<_, _, 1>(
+                isa,
+                weights,
+                |word, _| f16::from_f32(word[0]),
+            );
         }
-        filter
+        let filter = Self::outline(isa, Format::for_floats(isa, shape, usage), shape);
+        match filter.format {
+            // The last word of an odd run starts one float early, so as to read nothing beyond it.
+            Format::Pairs => filter.fill::<_, _, 2>(isa, weights, |word, _| {
+                <[f32; 2]>::try_from(word).unwrap_or([0.0, word[0]])
+            }),
+            _ => filter.fill::<_, _, 1>(isa, weights, |word, _| word[0]),
+        }
     }
 
     /// Packs 8-bit weights from which their zero points have been subtracted.
@@ -141,54 +243,42 @@ impl Filter {
     /// Such a weight may not fit a signed byte. What is left over goes into a repeat of its word, which
     /// only the tails of the distribution need, so no product has to sum its left-hand rows.
     pub fn integers(isa: Isa, shape: FilterShape, weights: &[i16]) -> Self {
-        let per_word = if isa.dot == DotForm::Pairs { 2 } else { 4 };
-        let mut filter = Self::outline(isa, Format::Integer, shape, per_word);
-        let (depth, words, column_len) = (filter.depth(), filter.words, shape.runs * shape.run);
-        let word = |column: usize, word: usize| {
-            let run = &weights[column * column_len + word / words * shape.run..][..shape.run];
-            let first = word % words * per_word;
-            &run[first..shape.run.min(first + per_word)]
-        };
-        // The part of a weight that its word's `pass`-th appearance carries.
+        let mut filter = Self::outline(isa, Format::Integer, shape);
+        let columns = || weights.chunks(shape.runs * shape.run);
+        filter.sums = columns()
+            .map(|column| column.iter().fold(0i32, |sum, &weight| sum.wrapping_add(weight.into())))
+            .collect();
+        let at = |word: &[i16], place: usize| word.get(place).copied().unwrap_or(0);
+        if isa.dot == DotForm::Pairs {
+            return filter.fill::<_, _, 2>(isa, weights, |word, _| [word[0], at(word, 1)]);
+        }
+        let passes =
+            |weight: i16| u8::from(!(-128..=127).contains(&weight)) + u8::from(weight > 254);
+        for panel in &mut filter.panels {
+            let mut most = vec![0; shape.runs * shape.run];
+            for column in columns().skip(panel.columns.start).take(panel.columns.len()) {
+                most.iter_mut()
+                    .zip(column)
+                    .for_each(|(most, &weight)| *most = passes(weight).max(*most));
+            }
+            for (index, word) in most.chunks(shape.run).flat_map(|run| run.chunks(4)).enumerate() {
+                panel
+                    .repeats
+                    .extend((0..word.iter().copied().fold(0, u8::max)).map(|_| index as u32));
+            }
+        }
+        // The part of a weight that the `pass`-th repeat of its word carries.
         let part = |weight: i16, pass: i16| {
-            (weight - weight.clamp(-128 * pass, 127 * pass)).clamp(-128, 127)
+            (weight - weight.max(-128 * pass).min(127 * pass)).clamp(-128, 127) as i8
         };
-        if per_word == 4 && weights.iter().any(|&weight| part(weight, 1) != 0) {
-            for panel in &mut filter.panels {
-                for index in 0..depth {
-                    let all = || panel.columns.clone().flat_map(|column| word(column, index));
-                    let needed = |&pass: &i16| all().any(|&weight| part(weight, pass) != 0);
-                    panel.repeats.extend((1..).take_while(needed).map(|_| index as u32));
-                }
-            }
-        }
-        let mut data = filter.allocate(isa.bytes);
-        for panel in &filter.panels {
-            let repeats =
-                panel.repeats.chunk_by(|a, b| a == b).flat_map(|same| same.iter().zip(1..));
-            let listed = (0..depth).map(|index| (index, 0));
-            let listed = listed.chain(repeats.map(|(&index, pass)| (index as usize, pass)));
-            let rows = data.values_mut::<u8>()[panel.start..].chunks_mut(panel.step);
-            for ((index, pass), row) in listed.zip(rows) {
-                for (slot, column) in row.chunks_mut(4).zip(panel.columns.clone()) {
-                    for (place, &weight) in word(column, index).iter().enumerate() {
-                        match per_word {
-                            4 => slot[place] = part(weight, pass) as u8,
-                            _ => slot[2 * place..][..2].copy_from_slice(&weight.to_le_bytes()),
-                        }
-                    }
-                }
-            }
-        }
-        let sum = |column: &[i16]| column.iter().fold(0i32, |sum, &w| sum.wrapping_add(w.into()));
-        filter.sums = weights.chunks(column_len).map(sum).collect();
-        filter.data = Some(data);
-        filter
+        filter.fill::<_, [i8; 4], 4>(isa, weights, |word, pass| {
+            std::array::from_fn(|place| part(at(word, place), pass))
+        })
     }
 
     /// Describes floats that arrive with each run: `depth` rows of `columns`, `stride` bytes apart.
     pub fn unpacked(isa: Isa, columns: usize, depth: usize, stride: usize) -> Self {
-        let mut filter = Self::outline(isa, Format::F32, FilterShape::matrix(columns, depth), 1);
+        let mut filter = Self::outline(isa, Format::F32, FilterShape::matrix(columns, depth));
         for panel in &mut filter.panels {
             (panel.start, panel.step) = (panel.columns.start * 4, stride);
         }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use burst_view::{View, ViewMut};
 
 use filter::Format;
-pub use filter::{Filter, FilterShape};
+pub use filter::{Filter, FilterShape, Usage};
 use tile::{Finish, Job};
 
 use crate::epilogue::{Activation, Epilogue};
@@ -96,6 +96,8 @@ pub(crate) struct Product {
     weight_reach: usize,
     /// Rows that meet every panel before the next ones are touched.
     block_rows: usize,
+    /// Whether the weights are unlikely to be in a near cache, so that each panel should ask for the next.
+    streams: bool,
     bias: Block,
     factors: Block,
     finish: Finish,
@@ -110,17 +112,26 @@ impl Product {
     ) -> Self {
         let (depth, words) = (filter.depth(), filter.words);
         let vector_bytes = if filter.format == Format::F16 { isa.bytes / 2 } else { isa.bytes };
+        let pairs = filter.format == Format::Pairs;
+        assert!(!pairs || (layout.word == 4 && filter::has_pairs(isa.bytes)));
+        let within_run = |word: usize| {
+            if pairs { (word * 8).min(filter.shape.run * 4 - 8) } else { word * layout.word }
+        };
         let (mut offsets, mut spans, mut weight_reach) = (Vec::new(), Vec::new(), 0);
         for panel in &filter.panels {
             // The filter may have been packed for another level.
-            assert!(panel.columns.len().div_ceil(isa.lanes()) == panel.vectors && depth > 0);
+            assert!(
+                panel.columns.len().div_ceil(filter.format.columns_per_vector(isa))
+                    == panel.vectors
+                    && depth > 0
+            );
             assert!(panel.vectors <= filter::widest_panel(isa.registers));
             let plain = panel.group == 0 && panel.repeats.is_empty();
             let first = if plain { 0 } else { offsets.len() };
             if !plain || offsets.is_empty() {
                 let listed = (0..depth).chain(panel.repeats.iter().map(|&word| word as usize));
                 offsets.extend(listed.map(|word| {
-                    let within = word % words * layout.word + panel.group * layout.group;
+                    let within = within_run(word % words) + panel.group * layout.group;
                     narrow(layout.runs[word / words] + within)
                 }));
             }
@@ -129,16 +140,30 @@ impl Product {
             let end = panel.start + (count - 1) * panel.step + panel.vectors * vector_bytes;
             weight_reach = end.max(weight_reach);
         }
-        let reach = offsets.iter().max().map_or(0, |&last| last as usize + 4);
+        let reach =
+            offsets.iter().max().map_or(0, |&last| last as usize + if pairs { 8 } else { 4 });
         let (bias, factors, finish) = Self::columns(isa, &filter, epilogue);
         // Small weights stay in the first-level cache beside a few rows. Large ones stream from
         // further away whatever happens, so the rows only have to stay in the second level.
         let budget = if weight_reach <= 24 << 10 { 8 << 10 } else { 160 << 10 };
         let block_rows = match filter.panels.len() {
             1 => usize::MAX,
-            _ => (budget / (depth * 4)).max(1).next_multiple_of(24),
+            _ => (budget / (depth * if pairs { 8 } else { 4 })).max(1).next_multiple_of(24),
         };
-        Self { isa, filter, offsets, spans, reach, weight_reach, block_rows, bias, factors, finish }
+        let streams = filter.bytes() >= 48 << 10;
+        Self {
+            isa,
+            filter,
+            offsets,
+            spans,
+            reach,
+            weight_reach,
+            block_rows,
+            streams,
+            bias,
+            factors,
+            finish,
+        }
     }
 
     /// The bias and the factors of each column, and what to do with them.
@@ -196,55 +221,77 @@ impl Product {
             residual_columns == 0 || fits(residual.stride, residual_reach, residual.data.len())
         );
 
-        let count = self.spans.len();
-        let panels = if share.1 == 1 {
-            0..count
-        } else {
-            count * share.0 / share.1..count * (share.0 + 1) / share.1
+        let job = Job {
+            left: left.data.as_ptr(),
+            starts,
+            left_stride: left.stride,
+            offsets: &[],
+            weights: weights.as_ptr(),
+            weight_step: 0,
+            upcoming: 0,
+            bias: self.bias.view().as_ptr(),
+            factors: self.factors.view().as_ptr(),
+            finish: self.finish,
+            out: out.data.as_mut_ptr(),
+            out_stride: out.stride,
+            out_bytes: element,
+            residual: residual.data.as_ptr(),
+            residual_stride: residual.stride,
+            residual_bytes: residual_columns * 4,
         };
-        let mut first = 0;
-        while first < rows {
-            let end = rows.min(first.saturating_add(self.block_rows));
-            for index in panels.clone() {
-                let panel = &self.filter.panels[index];
-                let column = panel.columns.start;
-                let job = &Job {
-                    left: left.data.as_ptr(),
-                    starts,
-                    left_stride: left.stride,
-                    offsets: &self.offsets[self.spans[index].clone()],
-                    weights: weights.as_ptr().wrapping_add(panel.start),
-                    weight_step: panel.step,
-                    vectors: panel.vectors,
-                    bias: self.bias.view().as_ptr().wrapping_add(column * 4),
-                    factors: self.factors.view().as_ptr().wrapping_add(column * 4),
-                    finish: self.finish,
-                    out: out.data.as_mut_ptr().wrapping_add(column * element),
-                    out_stride: out.stride,
-                    out_bytes: panel.columns.len() * element,
-                    residual: residual.data.as_ptr().wrapping_add(column * 4),
-                    residual_stride: residual.stride,
-                    residual_bytes: residual_columns.saturating_sub(column) * 4,
-                };
-                // SAFETY: the assertions above cover the rows, the weights, the residual and the
-                // output. The bias and the factors have an entry a column, then a block's slack.
-                unsafe {
-                    match self.filter.format {
-                        Format::F32 => with_simd!(self.isa, |s| tile::panel::<_, { tile::F32 }>(
-                            s, job, first, end
-                        )),
-                        Format::F16 => with_simd!(self.isa, |s| tile::panel::<_, { tile::F16 }>(
-                            s, job, first, end
-                        )),
-                        Format::Integer => {
-                            with_dot!(self.isa, |s| tile::panel::<_, { tile::INTEGER }>(
-                                s, job, first, end
-                            ))
-                        }
-                    }
+        // SAFETY: the assertions above cover the rows, the weights, the residual and the output. The
+        // bias and the factors have an entry a column, then a block's slack.
+        unsafe {
+            match self.filter.format {
+                Format::F32 => {
+                    with_simd!(self.isa, |s| self.panels::<_, { tile::F32 }>(s, &job, rows, share))
                 }
+                Format::F16 => {
+                    with_simd!(self.isa, |s| self.panels::<_, { tile::F16 }>(s, &job, rows, share))
+                }
+                Format::Pairs => with_simd!(self.isa, |s| self
+                    .panels::<_, { tile::PAIRS }>(s, &job, rows, share)),
+                Format::Integer => with_dot!(self.isa, |s| self
+                    .panels::<_, { tile::INTEGER }>(s, &job, rows, share)),
             }
-            first = end;
+        }
+    }
+
+    /// Runs each panel of a share on each block of rows. `first` is the job of a panel of one column
+    /// at the very start.
+    #[inline(always)]
+    unsafe fn panels<S: Simd, const FORMAT: u8>(
+        &self,
+        s: S,
+        first: &Job,
+        rows: usize,
+        (part, parts): (usize, usize),
+    ) {
+        let (count, mut start) = (self.spans.len(), 0);
+        let share =
+            if parts == 1 { 0..count } else { count * part / parts..count * (part + 1) / parts };
+        let panels = self.filter.panels[share.clone()].iter().zip(&self.spans[share]);
+        while start < rows {
+            let end = rows.min(start.saturating_add(self.block_rows));
+            for (panel, span) in panels.clone() {
+                let (column, element) = (panel.columns.start, first.out_bytes);
+                let job = &Job {
+                    offsets: &self.offsets[span.clone()],
+                    weights: first.weights.wrapping_add(panel.start),
+                    weight_step: panel.step,
+                    upcoming: if self.streams { span.len() * panel.step } else { 0 },
+                    bias: first.bias.wrapping_add(column * 4),
+                    factors: first.factors.wrapping_add(column * 4),
+                    out: first.out.wrapping_add(column * element),
+                    out_bytes: panel.columns.len() * element,
+                    residual: first.residual.wrapping_add(column * 4),
+                    residual_bytes: first.residual_bytes.saturating_sub(column * 4),
+                    ..*first
+                };
+                // SAFETY: the caller has checked the whole product, of which this is a part.
+                unsafe { tile::panel::<S, FORMAT>(s, job, panel.vectors, start, end) };
+            }
+            start = end;
         }
     }
 }

@@ -4,9 +4,9 @@
 //! form covers dense rows, convolution windows, planar images and transposed matrices.
 #![allow(unsafe_code)]
 
-use super::filter::{Format, widest_panel};
+use super::filter::{Format, has_pairs, widest_panel};
 use crate::epilogue::{ByteRange, rescale};
-use crate::simd::{Simd, prefetch};
+use crate::simd::{Simd, prefetch, prefetch_far};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Finish {
@@ -27,7 +27,8 @@ pub(super) struct Job<'a> {
     pub offsets: &'a [u32],
     pub weights: *const u8,
     pub weight_step: usize,
-    pub vectors: usize,
+    /// The size of this panel, if so many bytes after it are worth asking for.
+    pub upcoming: usize,
     pub bias: *const u8,
     /// Slopes or scales, as `finish` needs.
     pub factors: *const u8,
@@ -43,6 +44,7 @@ pub(super) struct Job<'a> {
 
 pub(super) const F32: u8 = Format::F32 as u8;
 pub(super) const F16: u8 = Format::F16 as u8;
+pub(super) const PAIRS: u8 = Format::Pairs as u8;
 pub(super) const INTEGER: u8 = Format::Integer as u8;
 
 /// Computes rows `first..end` in the tallest tiles that fit.
@@ -53,31 +55,41 @@ pub(super) const INTEGER: u8 = Format::Integer as u8;
 pub(super) unsafe fn panel<S: Simd, const FORMAT: u8>(
     s: S,
     job: &Job,
+    vectors: usize,
     mut first: usize,
     end: usize,
 ) {
     macro_rules! heights {
-        ($vectors:literal: $($rows:literal)*) => {{$(
+        ($vectors:literal -> $results:literal: $($rows:literal)*) => {{$(
             if const { FORMAT != F16 || $rows == 1 } && end - first >= $rows {
                 // SAFETY: the caller's promise.
                 first = s.enter(#[inline(always)] move || unsafe {
-                    tiles::<S, FORMAT, $rows, $vectors>(s, job, first, end)
+                    tiles::<S, FORMAT, $rows, $vectors, $results>(s, job, first, end)
                 });
             }
         )*}};
     }
-    if const { widest_panel(S::REGISTERS) == 4 } {
-        match job.vectors {
-            1 => heights!(1: 8 4 1),
-            2 => heights!(2: 8 4 2 1),
-            3 => heights!(3: 8 4 2 1),
-            _ => heights!(4: 6 4 2 1),
+    if const { FORMAT == PAIRS } {
+        if const { has_pairs(S::BYTES) } {
+            match vectors {
+                1 => heights!(1 -> 1: 8 4 1),
+                2 => heights!(2 -> 1: 8 4 1),
+                3 => heights!(3 -> 2: 8 4 1),
+                _ => heights!(4 -> 2: 6 2 1),
+            }
+        }
+    } else if const { widest_panel(S::REGISTERS) == 4 } {
+        match vectors {
+            1 => heights!(1 -> 1: 8 4 1),
+            2 => heights!(2 -> 2: 8 4 2 1),
+            3 => heights!(3 -> 3: 8 4 2 1),
+            _ => heights!(4 -> 4: 6 4 3 2 1),
         }
     } else {
-        match job.vectors {
-            1 => heights!(1: 8 4 1),
-            2 => heights!(2: 6 4 2 1),
-            _ => heights!(3: 4 2 1),
+        match vectors {
+            1 => heights!(1 -> 1: 8 4 1),
+            2 => heights!(2 -> 2: 6 4 2 1),
+            _ => heights!(3 -> 3: 3 1),
         }
     }
     debug_assert_eq!(first, end);
@@ -87,7 +99,13 @@ type Sums<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>::V; VECTOR
 
 /// Computes whole tiles from row `first`, and returns the first row that is left.
 #[inline(always)]
-unsafe fn tiles<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usize>(
+unsafe fn tiles<
+    S: Simd,
+    const FORMAT: u8,
+    const ROWS: usize,
+    const VECTORS: usize,
+    const RESULTS: usize,
+>(
     s: S,
     job: &Job,
     mut first: usize,
@@ -95,6 +113,7 @@ unsafe fn tiles<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usi
 ) -> usize {
     // A private copy, which no store can alias, stays in registers.
     let job = &{ *job };
+    let mut asked = 0;
     // SAFETY: the job is valid for rows up to `end`.
     unsafe {
         while first + ROWS <= end {
@@ -109,14 +128,37 @@ unsafe fn tiles<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usi
                     *start = start.add(*job.starts.get_unchecked(first + row) as usize);
                 }
             }
-            let mut sums = begin::<S, FORMAT, ROWS, VECTORS>(s, job, first);
-            accumulate::<S, FORMAT, ROWS, VECTORS>(s, job, &rows, &mut sums);
+            // The first tiles ask for the next panel, a line for each word, and later ones for nothing new.
+            let ahead = job.weights.wrapping_add(if asked < job.upcoming {
+                job.upcoming + asked
+            } else {
+                0
+            });
+            asked += job.offsets.len() * 64;
+            let mut sums;
+            if const { FORMAT == PAIRS } {
+                let mut halves = [[s.zero(); VECTORS]; ROWS];
+                accumulate::<S, FORMAT, ROWS, VECTORS>(s, job, &rows, ahead, &mut halves);
+                sums = begin::<S, FORMAT, ROWS, RESULTS>(s, job, first);
+                for row in 0..ROWS {
+                    for result in 0..RESULTS {
+                        let [even, odd] = s.unzip(
+                            halves[row][2 * result],
+                            halves[row][(2 * result + 1) % VECTORS],
+                        );
+                        sums[row][result] = s.add(s.add(even, odd), sums[row][result]);
+                    }
+                }
+            } else {
+                sums = begin::<S, FORMAT, ROWS, RESULTS>(s, job, first);
+                accumulate::<S, FORMAT, ROWS, RESULTS>(s, job, &rows, ahead, &mut sums);
+            }
             let out = job.out.add(first * job.out_stride);
             match job.finish {
                 Finish::Requantize(range) if const { FORMAT == INTEGER } => {
                     store_bytes(s, job, range, out, sums)
                 }
-                _ => store_words::<S, FORMAT, ROWS, VECTORS>(s, job, out, sums),
+                _ => store_words::<S, FORMAT, ROWS, RESULTS>(s, job, out, sums),
             }
             first += ROWS;
         }
@@ -154,13 +196,14 @@ unsafe fn begin<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usi
 }
 
 /// How far ahead a product with one row asks for its weights, which it reads only once.
-const PREFETCH_DISTANCE: usize = 1024;
+const PREFETCH_DISTANCE: usize = 1536;
 
 #[inline(always)]
 unsafe fn accumulate<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usize>(
     s: S,
     job: &Job,
     rows: &[*const u8; ROWS],
+    mut ahead: *const u8,
     sums: &mut Sums<S, ROWS, VECTORS>,
 ) {
     let (mut weights, step, mut offsets) = (job.weights, job.weight_step, job.offsets);
@@ -197,6 +240,11 @@ unsafe fn accumulate<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS
             }
         }
         for &offset in offsets {
+            // Taller tiles have no register to spare for this.
+            if const { ROWS <= 6 && ROWS * VECTORS >= 12 } {
+                prefetch_far(ahead);
+                ahead = ahead.wrapping_add(64);
+            }
             word::<S, FORMAT, ROWS, VECTORS>(s, rows, offset, weights, sums);
             weights = weights.wrapping_add(step);
         }
@@ -224,7 +272,12 @@ unsafe fn word<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usiz
             }
         }
         for row in 0..ROWS {
-            let left = s.splat_i32(rows[row].add(offset as usize).cast::<i32>().read_unaligned());
+            let from = rows[row].add(offset as usize);
+            let left = if const { FORMAT == PAIRS } {
+                s.splat_i64(from.cast::<i64>().read_unaligned())
+            } else {
+                s.splat_i32(from.cast::<i32>().read_unaligned())
+            };
             for vector in 0..VECTORS {
                 let sum = &mut sums[row][vector];
                 *sum = if const { FORMAT == INTEGER } {

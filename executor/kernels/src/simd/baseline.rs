@@ -113,6 +113,17 @@ impl<const DOT: bool> super::Simd for Baseline<DOT> {
     }
 
     #[inline(always)]
+    fn splat_i64(self, value: i64) -> V {
+        self.0.splat_i64x2(value).bitcast()
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[u8; 256], bytes: V) -> V {
+        let bytes: [u8; 16] = bytes.bitcast::<Octets>().into();
+        Octets::simd_from(self.0, bytes.map(|byte| table[usize::from(byte)])).bitcast()
+    }
+
+    #[inline(always)]
     fn sum_lanes(self, a: V) -> f32 {
         a.reduce_sum()
     }

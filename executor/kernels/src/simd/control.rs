@@ -3,17 +3,31 @@
 use std::arch::asm;
 use std::marker::PhantomData;
 
-/// Asks for the cache line at this address. Any address will do: a prefetch never faults.
-#[inline(always)]
-pub fn prefetch(address: *const u8) {
-    // SAFETY: a prefetch has no effect that the program can see.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-        #[cfg(target_arch = "aarch64")]
-        asm!("prfm pldl1keep, [{0}]", in(reg) address as usize, options(nomem, nostack, preserves_flags));
-    }
+/// Defines a request for the cache line at an address. Any address will do: a prefetch never faults.
+macro_rules! prefetcher {
+    ($(#[$doc:meta])* $name:ident, $x86:ident, $arm:literal) => {
+        $(#[$doc])*
+        #[inline(always)]
+        pub(crate) fn $name(address: *const u8) {
+            // SAFETY: a prefetch has no effect that the program can see.
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::$x86 }>(address.cast());
+                #[cfg(target_arch = "aarch64")]
+                asm!($arm, in(reg) address.addr(), options(nomem, nostack, preserves_flags));
+            }
+        }
+    };
 }
+
+prefetcher!(
+    /// Asks for a line in the first-level cache.
+    prefetch, _MM_HINT_T0, "prfm pldl1keep, [{0}]"
+);
+prefetcher!(
+    /// Asks for a line in the second-level cache.
+    prefetch_far, _MM_HINT_T1, "prfm pldl2keep, [{0}]"
+);
 
 /// Treats denormal floats as zero on this thread until dropped.
 ///

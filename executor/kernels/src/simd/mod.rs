@@ -9,7 +9,8 @@ mod x86;
 
 use burst_view::{View, ViewMut};
 
-pub use control::{FlushDenormals, prefetch};
+pub use control::FlushDenormals;
+pub(crate) use control::{prefetch, prefetch_far};
 pub use isa::{Isa, Level};
 pub(crate) use isa::{Token, with_dot, with_simd};
 
@@ -39,6 +40,7 @@ pub(crate) trait Simd: Copy {
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
 
     fn splat_i32(self, value: i32) -> Self::V;
+    fn splat_i64(self, value: i64) -> Self::V;
     fn add(self, a: Self::V, b: Self::V) -> Self::V;
     fn sub(self, a: Self::V, b: Self::V) -> Self::V;
     fn mul(self, a: Self::V, b: Self::V) -> Self::V;
@@ -76,6 +78,9 @@ pub(crate) trait Simd: Copy {
 
     /// For each `i32` index, that word of `a` followed by `b`.
     fn pick_words(self, a: Self::V, b: Self::V, indices: Self::V) -> Self::V;
+
+    /// Replaces each byte with its entry in the table.
+    fn look_up(self, table: &[u8; 256], bytes: Self::V) -> Self::V;
 
     /// Adds to each `i32` the dot product of its word of `a` and `b`: see [`Self::DOT`].
     fn dot(self, sums: Self::V, a: Self::V, b: Self::V) -> Self::V;

@@ -168,6 +168,18 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     primitives! {
         fn splat_i32(value: i32) -> __m256 { cast(_mm256_set1_epi32(value)) }
+        fn splat_i64(value: i64) -> __m256 { cast(_mm256_set1_epi64x(value)) }
+        fn look_up(table: &[u8; 256], bytes: __m256) -> __m256 {
+            let (mut found, mut bytes) = (_mm256_setzero_si256(), cast(bytes));
+            for &part in table.as_chunks::<16>().0 {
+                // Only indices below 16 keep their top bit clear, and the others select zero.
+                let indices = _mm256_adds_epu8(bytes, _mm256_set1_epi8(0x70));
+                let entries = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(part)), indices);
+                found = _mm256_or_si256(found, entries);
+                bytes = _mm256_sub_epi8(bytes, _mm256_set1_epi8(16));
+            }
+            cast(found)
+        }
         fn shift_to_exponent(a: __m256) -> __m256 { cast(_mm256_slli_epi32::<23>(cast(a))) }
         fn if_less(a: __m256, b: __m256, then: __m256, otherwise: __m256) -> __m256 {
             _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b))
@@ -297,6 +309,22 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
     primitives! {
         fn splat_i32(value: i32) -> __m512 { cast(_mm512_set1_epi32(value)) }
+        fn splat_i64(value: i64) -> __m512 { cast(_mm512_set1_epi64(value)) }
+        fn look_up(table: &[u8; 256], bytes: __m512) -> __m512 {
+            // Without VBMI only 16-bit entries can be permuted, so each byte picks a pair of entries.
+            let ([a, b, c, d], bytes): ([__m512i; 4], __m512i) = (cast(*table), cast(bytes));
+            let mut pairs = [_mm512_srli_epi16::<1>(bytes), _mm512_srli_epi16::<9>(bytes)];
+            for pair in &mut pairs {
+                let upper = _mm512_test_epi16_mask(*pair, _mm512_set1_epi16(64));
+                let low = _mm512_permutex2var_epi16(a, *pair, b);
+                *pair = _mm512_mask_blend_epi16(upper, low, _mm512_permutex2var_epi16(c, *pair, d));
+            }
+            let second = _mm512_test_epi16_mask(bytes, _mm512_set1_epi16(1));
+            let first = _mm512_testn_epi16_mask(bytes, _mm512_set1_epi16(0x100));
+            let even = _mm512_mask_srli_epi16::<8>(pairs[0], second, pairs[0]);
+            let odd = _mm512_mask_slli_epi16::<8>(pairs[1], first, pairs[1]);
+            cast(_mm512_mask_blend_epi8(0xaaaa_aaaa_aaaa_aaaa, even, odd))
+        }
         fn shift_to_exponent(a: __m512) -> __m512 { cast(_mm512_slli_epi32::<23>(cast(a))) }
         fn if_less(a: __m512, b: __m512, then: __m512, otherwise: __m512) -> __m512 {
             _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then)
