@@ -1,0 +1,41 @@
+//! Plays servers and clients for the system tests, and runs the soak test.
+//!
+//! ```text
+//! burst-test-helper serve SOCKET [NAME=VALUE...]
+//! burst-test-helper serve-private
+//! burst-test-helper client SOCKET ROLE [NUMBER]
+//! burst-test-helper soak SECONDS CLIENTS
+//! ```
+
+mod allocations;
+mod clients;
+mod realtime;
+mod serve;
+mod soak;
+mod system;
+
+use std::path::Path;
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
+        ["serve", socket, ref settings @ ..] => serve::listen(Path::new(socket), settings),
+        ["serve-private"] => serve::private(),
+        ["client", socket, role, ref number @ ..] => {
+            let number = number.first().map_or(Ok(0), |number| number.parse())?;
+            if let Err(error) = clients::play(Path::new(socket), role, number) {
+                println!("{error}");
+            }
+        }
+        ["soak", seconds, clients] => soak::run(seconds.parse()?, clients.parse()?),
+        _ => return Err("usage: burst-test-helper soak SECONDS CLIENTS".into()),
+    }
+    Ok(())
+}
+
+/// Waits for a line from the test, and exits if the test has gone instead.
+fn await_nudge() {
+    if !matches!(std::io::stdin().lines().next(), Some(Ok(_))) {
+        std::process::exit(0);
+    }
+}

@@ -1,0 +1,28 @@
+//! Clients and servers as real processes, and each against the mock peer.
+//!
+//! `BURST_TEST_KILLS`, `BURST_TEST_SLOT_CYCLES` and `BURST_TEST_SCRIPTS` make the long tests longer.
+
+mod bursts;
+mod compilation_cache;
+mod death;
+mod driver_buffers;
+mod fences;
+mod hostile_clients;
+mod hostile_models;
+mod hostile_servers;
+mod in_flight;
+mod isolation;
+mod lifecycle;
+mod limits;
+mod memory_cache;
+mod memory_kinds;
+mod packets;
+mod paths;
+mod preparation;
+mod priority;
+mod real_time;
+mod recovery;
+mod scaling;
+mod stalls;
+mod state;
+mod support;
