@@ -2,7 +2,7 @@
 //! branches on them disappear. Everything larger is left to the planner.
 
 use burst_model::infer::slice_ranges;
-use burst_model::op::{Binary, Compare, Reduce, Unary};
+use burst_model::op::{Binary, Reduce, Unary};
 use burst_model::{GraphBuilder, Node, Op, Tensor, ValueId};
 
 use super::{Build, MAX_LIST};
@@ -64,7 +64,7 @@ fn evaluate(g: &GraphBuilder, node: &Node, len: usize) -> Option<Entries> {
         }
         Op::Binary(function) => Some(pairs()?.map(|pair| binary(*function, pair?)).collect()),
         Op::Compare(test) => {
-            Some(pairs()?.map(|pair| Some(compare(*test, pair?).into())).collect())
+            Some(pairs()?.map(|pair| pair.map(|(a, b)| test.holds(a, b).into())).collect())
         }
         _ => None,
     }
@@ -104,16 +104,5 @@ fn binary(function: Binary, (a, b): (i128, i128)) -> Option<i128> {
         Binary::And => Some(a & b),
         Binary::Or => Some(a | b),
         _ => None,
-    }
-}
-
-fn compare(test: Compare, (a, b): (i128, i128)) -> bool {
-    match test {
-        Compare::Equal => a == b,
-        Compare::NotEqual => a != b,
-        Compare::Less => a < b,
-        Compare::LessEqual => a <= b,
-        Compare::Greater => a > b,
-        Compare::GreaterEqual => a >= b,
     }
 }
