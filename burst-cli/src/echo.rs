@@ -22,7 +22,7 @@ pub fn size(text: &str) -> anyhow::Result<usize> {
 
 pub fn signature(bytes: usize) -> Signature {
     let tensor = |name| vec![TensorSpec::of::<u8>(name, [bytes])];
-    Signature { inputs: tensor("request"), outputs: tensor("response"), stateful: false }
+    Signature { inputs: tensor("request"), outputs: tensor("response"), ..Signature::default() }
 }
 
 pub fn function(bytes: usize) -> Function {

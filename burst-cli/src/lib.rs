@@ -1,6 +1,7 @@
 //! The `burst` command, as a library that another program can embed.
 
 mod bench;
+mod catalogue;
 mod demo;
 mod echo;
 mod inputs;
@@ -35,6 +36,9 @@ enum Subcommand {
     Inspect(inspect::Args),
     /// Show a server's models, clients and counters; fail if it is not ready
     Status(status::Args),
+    /// Add, replace or remove a model of a running server
+    #[command(subcommand)]
+    Model(catalogue::Action),
     #[command(name = bench::CLIENT_SUBCOMMAND, hide = true)]
     BenchClient,
 }
@@ -65,6 +69,7 @@ impl Program {
             Ok(Subcommand::Bench(args)) => bench::main(self, &args),
             Ok(Subcommand::Inspect(args)) => inspect::main(&args),
             Ok(Subcommand::Status(args)) => status::main(&args),
+            Ok(Subcommand::Model(action)) => catalogue::main(&action),
             Ok(Subcommand::BenchClient) => bench::client_main(),
             Err(usage) => {
                 let _ = usage.print();

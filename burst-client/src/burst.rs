@@ -13,7 +13,7 @@ use burst_model::{Signature, Tensor};
 use burst_protocol::request::{self, Command, ExecutionId};
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::channel::{Channel, Ticket, silence};
+use crate::channel::{Channel, TO_THE_END, Ticket, silence};
 use crate::key::find;
 use crate::memory::MemoryCache;
 use crate::model::{Lease, Prepared};
@@ -165,7 +165,7 @@ impl Burst {
 
     /// Puts the model's state back to its start, after the calls in flight.
     pub fn reset(&self) -> Result<()> {
-        let channel = &mut self.lock_live()?.channel;
+        let channel = &mut self.lock_live(None)?.channel;
         let mut ticket = Ticket::new(self.signature());
         channel.send(
             |_| Command::Reset,
@@ -173,7 +173,7 @@ impl Burst {
             self.setup_deadline(),
             &mut ticket,
         )?;
-        self.claim(channel, &mut ticket, true)?;
+        self.claim(channel, &mut ticket, TO_THE_END)?;
         ticket.outcome().inspect(|()| self.0.state_lost.store(false, Relaxed))
     }
 
@@ -181,7 +181,7 @@ impl Burst {
     pub fn readiness(&self) -> Result<Readiness> {
         Ok(Readiness {
             burst: self.clone(),
-            doorbell: Arc::clone(&self.lock_live()?.channel.doorbell),
+            doorbell: Arc::clone(&self.lock_live(None)?.channel.doorbell),
         })
     }
 
@@ -196,29 +196,21 @@ impl Burst {
 
     /// As [`Self::lock`], first replacing a dead channel where that is allowed.
     #[inline(always)]
-    pub(crate) fn lock_live(&self) -> Result<MutexGuard<'_, Line>> {
+    pub(crate) fn lock_live(&self, deadline: Option<Deadline>) -> Result<MutexGuard<'_, Line>> {
         let mut line = self.lock()?;
         if self.0.reconnects && line.channel.is_dead() {
-            self.reopen(&mut line.channel)?;
+            self.reopen(&mut line.channel, deadline.unwrap_or_else(|| self.setup_deadline()))?;
         }
         Ok(line)
     }
 
     #[cold]
-    fn reopen(&self, channel: &mut Channel) -> Result<()> {
+    fn reopen(&self, channel: &mut Channel, deadline: Deadline) -> Result<()> {
         let Core { model, options, keeps_state, cache, .. } = &*self.0;
         self.note_abandoned_call();
         // A dying server's rings can close before its socket does; the first try then finds that out.
-        let open = || {
-            Channel::open(
-                model,
-                options,
-                *keeps_state,
-                cache,
-                channel.epoch + 1,
-                self.setup_deadline(),
-            )
-        };
+        let open =
+            || Channel::open(model, options, *keeps_state, cache, channel.epoch + 1, deadline);
         *channel =
             open().or_else(
                 |error| if matches!(error, Error::ServerDied) { open() } else { Err(error) },
@@ -250,9 +242,9 @@ impl Burst {
         &self,
         channel: &mut Channel,
         ticket: &mut Ticket,
-        block: bool,
+        patience: Option<Deadline>,
     ) -> Result<bool> {
-        channel.claim(ticket, block).inspect_err(|error| {
+        channel.claim(ticket, patience).inspect_err(|error| {
             // Without reconnection there is no state left to lose, and later calls should say why.
             if !matches!(error, Error::NoResult | Error::ServerDied) {
                 self.note_abandoned_call();
@@ -278,7 +270,7 @@ impl Burst {
             line => line?,
         }
         .channel;
-        while !self.claim(channel, ticket, false)? {
+        while !self.claim(channel, ticket, None)? {
             let deadline = ticket.deadline().unwrap_or(Deadline::NEVER);
             notifier()?.register(context.waker(), Some(&channel.doorbell), deadline);
             if channel.arm() {

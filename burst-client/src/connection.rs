@@ -33,12 +33,16 @@ pub(crate) struct Remote {
 }
 
 impl Connection {
-    pub fn open(endpoint: &mut Endpoint, timeout: Duration) -> Result<Arc<Self>> {
-        let deadline = Deadline::after(timeout);
+    /// Waits up to `timeout` for the server to be there, and in no case beyond `limit`.
+    pub fn open(endpoint: &mut Endpoint, timeout: Duration, limit: Deadline) -> Result<Arc<Self>> {
+        let deadline = Deadline::after(timeout).min(limit);
         let (link, server) = loop {
             let (socket, server) = endpoint.open(deadline)?;
             let socket = Socket::new(socket)?;
-            let cause = match shake_hands(&socket, deadline) {
+            let cause = match shake_hands(
+                &socket,
+                deadline.max(Deadline::after(MIN_HANDSHAKE_TIME)).min(limit),
+            ) {
                 Err(Error::Io(cause)) => cause,
                 clock => break (Arc::new(Link::new(socket, clock?)), server),
             };
@@ -92,7 +96,7 @@ impl Drop for Remote {
 
 fn shake_hands(socket: &UnixStream, deadline: Deadline) -> Result<ServerClock> {
     socket.set_write_timeout(Some(SEND_TIMEOUT))?;
-    socket.set_read_timeout(Some(deadline.remaining().max(MIN_HANDSHAKE_TIME)))?;
+    socket.set_read_timeout(Some(deadline.remaining().max(Duration::from_micros(1))))?;
     let before = clock::now();
     // A server that refuses us may have closed already, and its reason is still there to read.
     let _ = socket::send(socket, &control::greeting(control::VERSION), &[]);

@@ -12,13 +12,15 @@ use burst_fmq::Deadline;
 use burst_fmq::fork::Origin;
 use burst_protocol::control::{Answer, Question};
 use burst_protocol::{CacheToken, DeviceInfo, ServerReport, Support};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::connection::{Connection, Remote, unexpected};
 use crate::endpoint::Endpoint;
 use crate::model::Recipe;
 use crate::task::Task;
 use crate::{DEFAULT_TIMEOUT, Error, ModelSource, PrepareOptions, PreparedModel, Result};
+
+const TOO_LATE: Error = Error::DeadlineMissed { persistent: true };
 
 /// How to reach a server.
 #[derive(Clone, Copy, Debug)]
@@ -57,7 +59,7 @@ impl ConnectOptions {
     }
 
     fn open(self, mut endpoint: Endpoint) -> Result<Device> {
-        let connection = Connection::open(&mut endpoint, self.timeout)?;
+        let connection = Connection::open(&mut endpoint, self.timeout, Deadline::NEVER)?;
         let server = Server {
             options: self,
             origin: Origin::here(),
@@ -124,7 +126,7 @@ impl Device {
     /// The server's models, clients and counters, and whether it is ready.
     pub fn report(&self) -> Result<ServerReport> {
         match self.ask(Question::Report)? {
-            Answer::Report(report) => Ok(report),
+            Answer::Report(report) => Ok(*report),
             other => Err(unexpected(other)),
         }
     }
@@ -190,6 +192,22 @@ impl Device {
         Ok(Preparing(Task::spawn("burst-prepare", move || device.prepare(&source, &options))?))
     }
 
+    /// Has the server serve a model of this connection by name, from now on and to every client.
+    ///
+    /// Only the server's own user may. Calls in progress on a model that had the name finish on it.
+    pub fn add_model(&self, name: &str, model: &PreparedModel) -> Result<()> {
+        let remote = model.prepared.remote(Deadline::after(DEFAULT_TIMEOUT))?;
+        if !Arc::ptr_eq(&remote.connection, &self.connection()?) {
+            return Err(Error::invalid("the model belongs to another connection"));
+        }
+        self.ask(Question::Serve { name: name.into(), model: Some(remote.id) }).map(drop)
+    }
+
+    /// Has the server stop serving a name. Clients that have it open keep it.
+    pub fn remove_model(&self, name: &str) -> Result<()> {
+        self.ask(Question::Serve { name: name.into(), model: None }).map(drop)
+    }
+
     /// Hangs up now, even if handles remain. Their calls, blocked ones included, fail with
     /// [`Error::ServerDied`], and nothing reconnects.
     pub fn close(&self) {
@@ -214,15 +232,26 @@ impl Device {
         if self.server.origin.is_inherited() { Err(Error::Forked) } else { Ok(()) }
     }
 
-    /// The connection: a new one, if the last has died and that is allowed.
     pub(crate) fn connection(&self) -> Result<Arc<Connection>> {
+        self.connection_by(Deadline::NEVER)
+    }
+
+    /// The connection: a new one, if the last has died and that is allowed.
+    pub(crate) fn connection_by(&self, deadline: Deadline) -> Result<Arc<Connection>> {
         self.check_origin()?;
-        let (endpoint, connection) = &mut *self.server.current.lock();
+        let (endpoint, connection) = &mut *lock_by(&self.server.current, deadline)?;
         if connection.link.is_dead() && self.reconnects() && !self.server.closed.load(SeqCst) {
-            *connection = Connection::open(endpoint, self.server.options.timeout)?;
+            let opened = Connection::open(endpoint, self.server.options.timeout, deadline);
+            *connection =
+                opened.map_err(|error| if deadline.has_passed() { TOO_LATE } else { error })?;
         }
         Ok(Arc::clone(connection))
     }
+}
+
+/// Another thread may hold such a lock while it reconnects.
+pub(crate) fn lock_by<T>(mutex: &Mutex<T>, deadline: Deadline) -> Result<MutexGuard<'_, T>> {
+    mutex.try_lock_for(deadline.remaining()).ok_or(TOO_LATE)
 }
 
 impl std::fmt::Debug for Device {

@@ -54,7 +54,7 @@ impl Device {
     pub fn allocate(&self, shape: impl Into<Shape>, roles: &[Role<'_>]) -> Result<DriverBuffer> {
         let remote = self.connection()?.reserve();
         let on_wire = |&Role { model, direction, index, likelihood }: &Role<'_>| {
-            let model = model.prepared.remote()?;
+            let model = model.prepared.remote(Deadline::after(DEFAULT_TIMEOUT))?;
             if !Arc::ptr_eq(&model.connection, &remote.connection) {
                 return Err(Error::invalid("a role names a model of another connection"));
             }

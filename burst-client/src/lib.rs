@@ -37,8 +37,8 @@ pub use burst_model::{DataType, Element, Quantization, Shape, Signature, Tensor,
 pub use burst_protocol::request::{Hint, Slot};
 pub use burst_protocol::result::{Fit, OutputShape, Timing};
 pub use burst_protocol::{
-    CacheToken, DeviceInfo, DeviceState, DeviceType, Direction, Preference, Priority, ServerReport,
-    Status, Support,
+    CacheToken, Counters, DeviceInfo, DeviceState, DeviceType, Direction, HISTOGRAM_BOUNDS,
+    Histogram, ModelMetrics, Preference, Priority, ServedModel, ServerReport, Status, Support,
 };
 pub use device::{ConnectOptions, Device, Preparing};
 pub use driver_buffer::{DriverBuffer, Role};

@@ -10,6 +10,7 @@ use burst_protocol::{CacheToken, Preference, Priority};
 use parking_lot::Mutex;
 
 use crate::connection::{Remote, unexpected};
+use crate::device::lock_by;
 use crate::{
     Burst, BurstOptions, DEFAULT_TIMEOUT, Device, Error, Fenced, Fences, ModelSource, Outputs,
     Pending, Request, Result,
@@ -50,12 +51,14 @@ pub(crate) struct Prepared {
 
 impl Prepared {
     /// The model in the server: prepared again, if the server has died and that is allowed.
-    pub fn remote(&self) -> Result<Arc<Remote>> {
+    pub fn remote(&self, deadline: Deadline) -> Result<Arc<Remote>> {
         self.device.check_origin()?;
-        let mut remote = self.remote.lock();
+        let mut remote = lock_by(&self.remote, deadline)?;
         if let Some(recipe) = self.recipe.as_ref().filter(|_| remote.connection.link.is_dead()) {
-            let (again, signature) =
-                recipe.follow(&self.device, &PrepareOptions { deadline: None, ..self.options })?;
+            let (again, signature) = recipe.follow(
+                &self.device,
+                &PrepareOptions { deadline: Some(deadline), ..self.options },
+            )?;
             if signature != *self.signature {
                 return Err(Error::invalid(
                     "the restarted server's model has other inputs or outputs",
@@ -69,9 +72,9 @@ impl Prepared {
 
 impl Recipe {
     fn follow(&self, device: &Device, options: &PrepareOptions) -> Result<(Remote, Signature)> {
-        let remote = device.connection()?.reserve();
-        let link = &remote.connection.link;
         let deadline = options.deadline.unwrap_or_else(|| Deadline::after(DEFAULT_TIMEOUT));
+        let remote = device.connection_by(deadline)?.reserve();
+        let link = &remote.connection.link;
         let prepare = |format| {
             let PrepareOptions { preference, token, .. } = *options;
             let (device, deadline) = (device.backend.clone(), link.clock.convert(deadline));

@@ -121,6 +121,11 @@ pub enum Question {
     /// Opens a served model by name.
     Open(String),
     Prepare(Preparation),
+    /// Serves a model of this connection by name, or with `None` stops serving that name.
+    Serve {
+        name: String,
+        model: Option<Id>,
+    },
     /// The model's file is attached.
     SupportedOperations {
         device: Option<String>,
@@ -148,7 +153,7 @@ pub enum Question {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Answer {
-    Report(ServerReport),
+    Report(Box<ServerReport>),
     Devices(Vec<DeviceInfo>),
     Model(Signature),
     Support(Vec<Support>),
@@ -157,6 +162,7 @@ pub enum Answer {
     Buffer(TensorSpec),
     /// The dimensions of what was copied.
     Copied(Vec<usize>),
+    Done,
 }
 
 /// For one burst's thread, which reads it between calls. None is acknowledged.

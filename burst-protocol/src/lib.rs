@@ -17,5 +17,5 @@ pub use device::{
     CacheToken, Capabilities, DeviceInfo, DeviceState, DeviceType, Direction, Performance,
     Preference, Priority, Support,
 };
-pub use report::{Counters, ServedModel, ServerReport};
+pub use report::{Counters, HISTOGRAM_BOUNDS, Histogram, ModelMetrics, ServedModel, ServerReport};
 pub use status::{Failure, Status};

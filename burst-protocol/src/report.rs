@@ -1,9 +1,12 @@
 //! What a server says about its own condition.
 
+use std::collections::BTreeMap;
 use std::ops::AddAssign;
 
 use burst_model::Signature;
 use serde::{Deserialize, Serialize};
+
+use crate::Status;
 
 /// Totals since the server started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,6 +52,45 @@ pub struct ServedModel {
     pub name: String,
     /// Its inputs and outputs.
     pub signature: Signature,
+    /// Differs each time the name is given to another model.
+    pub generation: u64,
+}
+
+/// The upper bounds of a [`Histogram`]'s buckets in nanoseconds: 1 µs, doubling to 8.4 s.
+pub const HISTOGRAM_BOUNDS: [u64; 24] = {
+    let (mut bounds, mut index) = ([0; 24], 0);
+    while index < bounds.len() {
+        bounds[index] = 1000 << index;
+        index += 1;
+    }
+    bounds
+};
+
+/// How long calls took.
+///
+/// A burst times at most one call in each kernel tick (1 to 10 ms), which then also stands for
+/// the untimed calls before it. So the total can trail the number of calls a little.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Histogram {
+    /// Calls in each bucket alone, not cumulated. The last has those above every bound.
+    pub counts: [u64; HISTOGRAM_BOUNDS.len() + 1],
+    /// The sum of their times.
+    pub sum_ns: u64,
+}
+
+/// Totals for one model name since the server started.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ModelMetrics {
+    /// The name that it is or was served by; empty for all models that clients prepared.
+    pub name: String,
+    /// Executions asked for.
+    pub requests: u64,
+    /// Those that failed, for each status that has occurred.
+    pub failures: BTreeMap<Status, u64>,
+    /// From the client's sending to the backend's start.
+    pub queue: Histogram,
+    /// The backend's run.
+    pub compute: Histogram,
 }
 
 /// A snapshot of a server.
@@ -78,4 +120,6 @@ pub struct ServerReport {
     pub mapped_bytes: u64,
     /// Totals since the start.
     pub counters: Counters,
+    /// Totals by model.
+    pub metrics: Vec<ModelMetrics>,
 }

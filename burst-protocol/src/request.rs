@@ -194,6 +194,41 @@ fn encode_full(
     Ok(())
 }
 
+/// Stamps count units of 2^8 nanoseconds in 32 bits, and so wrap after 18 minutes.
+const STAMP_SHIFT: u32 = 8;
+
+/// Adds the time of sending, on the server's clock, to the last datum of a packet.
+#[inline]
+pub fn stamp(last: &mut Datum, now: u64) {
+    let stamp = (now >> STAMP_SHIFT) as u32 | 1;
+    match last.tag {
+        tag::MEASURE => last.word = stamp,
+        tag::SHORT | tag::REPEAT => last.first |= u64::from(stamp) << 32,
+        _ => {}
+    }
+}
+
+/// Takes any stamp off a packet, which [`decode`] needs. [`stamp_age`] tells what it means.
+#[inline]
+pub fn take_stamp(packet: &mut [Datum]) -> Option<NonZeroU32> {
+    let last = packet.last_mut()?;
+    NonZeroU32::new(match last.tag {
+        tag::MEASURE => std::mem::take(&mut last.word),
+        tag::SHORT | tag::REPEAT => {
+            let stamp = (last.first >> 32) as u32;
+            last.first &= u64::from(u32::MAX);
+            stamp
+        }
+        _ => 0,
+    })
+}
+
+/// Nanoseconds from a stamp until `now`; zero if it seems to lie ahead.
+pub fn stamp_age(stamp: NonZeroU32, now: u64) -> u64 {
+    let units = ((now >> STAMP_SHIFT) as u32).wrapping_sub(stamp.get()) as i32;
+    (units.max(0) as u64) << STAMP_SHIFT
+}
+
 /// The number of the call that a packet belongs to, as far as a malformed one tells.
 #[inline]
 pub fn sequence(packet: &[Datum]) -> Sequence {

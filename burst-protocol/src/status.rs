@@ -4,7 +4,7 @@ use burst_model::RunError;
 use serde::{Deserialize, Serialize};
 
 /// The outcome of a request. Codes 0 to 8 are those of Android's NNAPI drivers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[repr(u16)]
 pub enum Status {
     /// It worked.

@@ -2,13 +2,18 @@
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use burst_fmq::Access;
 use burst_model::{Graph, RunError, Signature};
 use burst_protocol::control::Format;
 use burst_protocol::{DeviceInfo, Failure, Preference, Support};
 
 use crate::Invocation;
+
+/// For threads that call a backend, which may recurse over nested graphs.
+pub(crate) const STACK_BYTES: usize = 8 << 20;
 
 /// The server's own copy of a model. A client wrote it, so nothing in it can be trusted.
 pub struct Source<'a> {
@@ -35,6 +40,11 @@ pub trait Backend: Send + Sync {
     /// One answer for each operation of the model's main graph.
     fn supported_operations(&self, _source: Source<'_>) -> Result<Vec<Support>, Failure> {
         Err(Failure::general("this device does not answer for single operations"))
+    }
+
+    /// Files, folders and devices that it must still reach when the server is sandboxed.
+    fn needed_paths(&self) -> Vec<(PathBuf, Access)> {
+        Vec::new()
     }
 
     /// Whether it prepares [`Format::Graph`] and implements [`Self::import`], so that the server

@@ -38,7 +38,8 @@ pub(crate) struct Quotas {
 
 #[derive(Clone)]
 pub(crate) enum Object {
-    Model(Arc<dyn Model>),
+    /// With the name that it was opened by, which is empty if this client prepared it.
+    Model(Arc<dyn Model>, Arc<str>),
     Buffer(Arc<DriverBuffer>),
     Burst(Arc<Mailbox>),
 }
@@ -110,9 +111,9 @@ impl Client {
         self.holdings.lock().objects.get(&id).map(|(object, _)| object.clone())
     }
 
-    pub fn model(&self, id: Id) -> Result<Arc<dyn Model>, Failure> {
+    pub fn model(&self, id: Id) -> Result<(Arc<dyn Model>, Arc<str>), Failure> {
         match self.object(id) {
-            Some(Object::Model(model)) => Ok(model),
+            Some(Object::Model(model, name)) => Ok((model, name)),
             _ => Err(Failure::invalid(format!("this connection has no model {id}"))),
         }
     }
@@ -176,14 +177,11 @@ impl Client {
 
     /// Makes memory on the client's behalf.
     pub fn allocate(&self, len: usize) -> Result<(Pool, OwnedFd), Failure> {
-        let charges = self.charge_mapping(len as u64)?;
-        let (mapping, descriptor) = Mapping::create(len.max(1))
-            .map_err(|error| system_refused(&format!("allocate {len} bytes"), error))?;
-        Ok((Pool::new(mapping, charges), descriptor))
+        Pool::create(len, self.charge_mapping(len as u64)?)
     }
 
-    fn charge_mapping(&self, len: u64) -> Result<[Charge; 2], Failure> {
-        Ok([self.quotas.slots.charge(1)?, self.quotas.mapped_bytes.charge(len)?])
+    fn charge_mapping(&self, len: u64) -> Result<Option<[Charge; 2]>, Failure> {
+        Ok(Some([self.quotas.slots.charge(1)?, self.quotas.mapped_bytes.charge(len)?]))
     }
 }
 

@@ -15,18 +15,15 @@ use burst_fmq::{clock, socket};
 use burst_protocol::Failure;
 use burst_protocol::control::{self, Answer, ClientMessage, Id, Question, ServerMessage};
 
-use crate::backend::contain;
+use crate::backend::{STACK_BYTES, contain};
 use crate::client::{Client, Object, attached};
 use crate::driver_buffer::DriverBuffer;
 use crate::quota::{Charge, system_refused};
 use crate::server::Shared;
-use crate::{Model, burst, prepare};
+use crate::{Model, burst, credentials, prepare};
 
 /// For the handshake, and for a client to make room for a message.
 const PATIENCE: Duration = Duration::from_secs(5);
-
-/// Backends may recurse over nested graphs, and run on the thread that answers their question.
-const STACK_BYTES: usize = 8 << 20;
 
 /// Tells a client why it is not served, without waiting for it.
 pub(crate) fn refuse(socket: &UnixStream, failure: Failure) {
@@ -153,16 +150,19 @@ fn answer(
     let mut descriptors = descriptors.into_iter();
     let (first, second) = (descriptors.next(), descriptors.next());
     drop(descriptors);
-    let keep_model = |model: Arc<dyn Model>| {
+    let keep_model = |model: Arc<dyn Model>, name: &str| {
         let signature = model.signature().clone();
-        client.keep(id, Object::Model(model)).map(|()| Answer::Model(signature))
+        client.keep(id, Object::Model(model, name.into())).map(|()| Answer::Model(signature))
     };
     Ok(Some(match question {
-        Question::Report => Answer::Report(client.server.report()),
+        Question::Report => Answer::Report(client.server.report().into()),
         Question::Devices => Answer::Devices(client.server.devices()),
-        Question::Open(name) => keep_model(client.server.served_model(&name)?)?,
+        Question::Open(name) => keep_model(client.server.catalogue.open(&name)?, &name)?,
+        Question::Serve { name, model } => {
+            change_catalogue(client, name, model).map(|()| Answer::Done)?
+        }
         Question::Prepare(preparation) => {
-            keep_model(prepare::prepare(client, id, &preparation, first)?)?
+            keep_model(prepare::prepare(client, id, &preparation, first)?, "")?
         }
         Question::SupportedOperations { device, format } => Answer::Support(
             prepare::supported_operations(client, id, device.as_deref(), format, first)?,
@@ -184,4 +184,27 @@ fn answer(
             Answer::Copied(client.buffer(buffer)?.copy_out(client.map(first, extent))?)
         }
     }))
+}
+
+fn change_catalogue(client: &Client, name: String, model: Option<Id>) -> Result<(), Failure> {
+    if client.user != credentials::own_user() {
+        return Err(Failure::invalid("only the server's own user may add or remove a model"));
+    }
+    let Some(model) = model else {
+        return client
+            .server
+            .catalogue
+            .remove(&name)
+            .inspect(|()| tracing::info!(?name, "removed a model"));
+    };
+    let (model, opened_as) = client.model(model)?;
+    // A name that stood for a name could come to stand for itself.
+    if name.is_empty() || !opened_as.is_empty() {
+        return Err(Failure::invalid(
+            "only a model that this client prepared can be added, under a name that is not empty",
+        ));
+    }
+    tracing::info!(?name, "added a model");
+    client.server.catalogue.add(name, model);
+    Ok(())
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use burst_executor::{self as executor, PrepareError};
+use burst_importers::ImportError;
 use burst_model::{DataType, Graph, RunError, Signature};
 use burst_protocol::control::{self, Format};
 use burst_protocol::{
@@ -75,9 +76,8 @@ impl Backend for CpuBackend {
     fn import(&self, source: Source<'_>) -> Result<Graph, Failure> {
         let _span = tracing::debug_span!("import").entered();
         match source.format {
-            Format::File => {
-                burst_importers::import(source.bytes, source.external).map_err(Failure::invalid)
-            }
+            Format::File => burst_importers::import(source.bytes, source.external)
+                .map_err(|error| refused_file(source.bytes, &error)),
             Format::Operands => {
                 burst_importers::nnapi::import(&decode(source.bytes)?).map_err(Failure::invalid)
             }
@@ -89,6 +89,18 @@ impl Backend for CpuBackend {
                 Ok(graph)
             }
         }
+    }
+}
+
+fn refused_file(bytes: &[u8], error: &ImportError) -> Failure {
+    let is_tflite = bytes.get(4..8) == Some(b"TFL3");
+    match error {
+        ImportError::Unsupported(_) | ImportError::UnsupportedModel(_) if !is_tflite => {
+            Failure::invalid(format!(
+                "{error}. The onnxruntime device may run it: see --onnxruntime in `burst serve --help`"
+            ))
+        }
+        _ => Failure::invalid(error),
     }
 }
 

@@ -31,7 +31,7 @@ impl DriverBuffer {
         let (mut spec, mut uses) = (None::<TensorSpec>, HashSet::new());
         for (position, &Role { model, direction, index, likelihood }) in roles.iter().enumerate() {
             let refuse = |why: String| Failure::invalid(format!("role {position}: {why}"));
-            let prepared = client.model(model)?;
+            let (prepared, _) = client.model(model)?;
             let arguments = match direction {
                 Direction::Input => &prepared.signature().inputs,
                 Direction::Output => &prepared.signature().outputs,
@@ -62,7 +62,8 @@ impl DriverBuffer {
                 "the rank of {spec} is above the limit of {MAX_RANK}"
             )));
         }
-        let storage = spec.byte_len().map(|len| client.allocate(len)).transpose()?;
+        let len = spec.shape.to_fixed().map(|_| spec.byte_len().unwrap_or(usize::MAX));
+        let storage = len.map(|len| client.allocate(len)).transpose()?;
         let contents = Contents { storage: storage.map(|(pool, _)| Arc::new(pool)), dims: None };
         Ok(Self { spec, roles: uses, contents: Mutex::new(contents) })
     }

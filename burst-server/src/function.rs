@@ -25,7 +25,10 @@ impl Function {
         body: impl Fn(&Invocation<'_>) -> Result<(), RunError> + Send + Sync + 'static,
     ) -> Self {
         let (inputs, outputs) = (Vec::from_iter(inputs), Vec::from_iter(outputs));
-        Self { signature: Signature { inputs, outputs, stateful: false }, body: Arc::new(body) }
+        Self {
+            signature: Signature { inputs, outputs, ..Signature::default() },
+            body: Arc::new(body),
+        }
     }
 
     /// A function from bytes to bytes, both of any length. Its error reaches the caller as text.

@@ -19,7 +19,9 @@
 //! one; without it this crate links no engine.
 
 mod backend;
+mod batch;
 mod burst;
+mod catalogue;
 mod client;
 mod compilation_cache;
 mod config;
@@ -31,6 +33,8 @@ mod driver_buffer;
 mod function;
 mod listener;
 mod monitor;
+#[cfg(feature = "onnxruntime")]
+mod onnx_runtime;
 mod pool;
 mod prepare;
 mod priority;
@@ -38,8 +42,9 @@ mod quota;
 mod server;
 
 pub use backend::{Backend, Model, Runner, Source};
+pub use batch::{BatchOptions, Batched};
 pub use burst::{Invocation, KeptInput};
-pub use burst_fmq::WaitPolicy;
+pub use burst_fmq::{Access, WaitPolicy};
 pub use burst_model::{Call, DataType, RunError, Shape, Signature, TensorSpec, View, ViewMut};
 pub use burst_protocol::control::Format;
 pub use burst_protocol::request::Hint;
@@ -49,4 +54,6 @@ pub use config::{Config, Limits};
 pub use cpu::CpuBackend;
 pub use function::Function;
 pub use listener::{ListenError, Listener};
+#[cfg(feature = "onnxruntime")]
+pub use onnx_runtime::{OnnxRuntimeBackend, Provider};
 pub use server::Server;

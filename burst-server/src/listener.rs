@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::Duration;
 
+use burst_fmq::fork::Socket;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -36,8 +37,9 @@ pub enum ListenError {
 /// A bound socket. Clients can connect from now on, and are answered once [`Self::run`] is called.
 pub struct Listener {
     server: Server,
-    socket: UnixListener,
-    file: SocketFile,
+    /// Closed in forked children, which would otherwise keep a dead server's path in use.
+    socket: Socket,
+    file: Option<SocketFile>,
 }
 
 /// Removes the file on drop, unless another has taken its name.
@@ -76,16 +78,21 @@ impl Listener {
             let file = SocketFile { identity: identity(path)?, path: absolute.clone() };
             fs::set_permissions(path, Permissions::from_mode(if private { 0o600 } else { 0o666 }))?;
             net::listen(&socket, BACKLOG)?;
-            Ok((socket.into(), file))
+            Ok((Socket::new(socket.into())?, file))
         };
         let (socket, file) = open().map_err(failed)?;
-        Ok(Self { server, socket, file })
+        Ok(Self { server, socket, file: Some(file) })
+    }
+
+    pub(crate) fn adopt(server: Server, socket: UnixListener) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self { server, socket: Socket::new(OwnedFd::from(socket).into())?, file: None })
     }
 
     /// Serves clients until [`Server::stop`], then removes the socket file.
     pub fn run(self) -> io::Result<()> {
         let (stop, stop_sender) = UnixStream::pair()?;
-        self.server.0.stop_signals.lock().push(stop_sender);
+        self.server.0.stop_signals.lock().push(Socket::new(stop_sender)?);
         // Given up when descriptors run out, so that a client is told rather than left waiting.
         let mut spare = stop.try_clone().ok();
 
@@ -93,13 +100,13 @@ impl Listener {
             let mut events =
                 [PollFd::new(&self.socket, PollFlags::IN), PollFd::new(&stop, PollFlags::IN)];
             retry_on_intr(|| poll(&mut events, None))?;
-            match self.socket.accept() {
-                Ok((socket, _)) => self.start(socket),
+            match self.accept() {
+                Ok(socket) => self.start(socket),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Err(error) => {
                     drop(spare.take());
-                    match self.socket.accept() {
-                        Ok((socket, _)) => {
+                    match self.accept() {
+                        Ok(socket) => {
                             connection::refuse(&socket, system_refused("accept a client", error))
                         }
                         Err(_) => thread::sleep(RETRY),
@@ -111,6 +118,10 @@ impl Listener {
         drop((self.file, self.socket));
         self.server.drain();
         Ok(())
+    }
+
+    fn accept(&self) -> io::Result<UnixStream> {
+        Ok(net::accept_with(&self.socket, SocketFlags::CLOEXEC)?.into())
     }
 
     fn start(&self, socket: UnixStream) {

@@ -1,14 +1,14 @@
 //! Counters that each burst's thread keeps for itself, and that a report adds up.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use burst_fmq::clock;
+use burst_fmq::clock::{self, Nanos};
 use burst_fmq::wait::WaitCounters;
-use burst_protocol::Counters;
+use burst_protocol::{Counters, HISTOGRAM_BOUNDS, Histogram, ModelMetrics, Status};
 use parking_lot::{Condvar, Mutex};
 
 /// Written by one thread only, so it needs no locked instruction.
@@ -18,7 +18,12 @@ pub(crate) struct Counter(AtomicU64);
 impl Counter {
     #[inline]
     pub fn add_one(&self) {
-        self.0.store(self.get() + 1, Relaxed);
+        self.add(1);
+    }
+
+    #[inline]
+    fn add(&self, amount: u64) {
+        self.0.store(self.get().wrapping_add(amount), Relaxed);
     }
 
     #[inline]
@@ -28,10 +33,33 @@ impl Counter {
 }
 
 #[derive(Debug, Default)]
+pub(crate) struct Times {
+    counts: [Counter; HISTOGRAM_BOUNDS.len() + 1],
+    sum: Counter,
+}
+
+impl Times {
+    /// Notes a time that stands for this many calls.
+    pub fn record(&self, time: Nanos, calls: u64) {
+        self.counts[HISTOGRAM_BOUNDS.partition_point(|&bound| bound < time)].add(calls);
+        self.sum.add(time.saturating_mul(calls));
+    }
+
+    fn add_to(&self, total: &mut Histogram) {
+        total.counts.iter_mut().zip(&self.counts).for_each(|(total, count)| *total += count.get());
+        total.sum_ns = total.sum_ns.wrapping_add(self.sum.get());
+    }
+}
+
+#[derive(Debug, Default)]
 #[repr(align(128))]
 pub(crate) struct Monitor {
     pub calls: Counter,
-    pub failures: Counter,
+    /// By status code.
+    failures: [Counter; Status::StateLost as usize + 1],
+    pub queue: Times,
+    pub compute: Times,
+    model: Arc<str>,
     pub expired: Counter,
     pub memories_mapped: Counter,
     pub detours: Counter,
@@ -50,11 +78,30 @@ impl Monitor {
         outcome
     }
 
+    pub fn count_failure(&self, status: Status) {
+        self.failures[status as usize].add_one();
+    }
+
+    fn add_to(&self, totals: &mut Totals) {
+        totals.counters += self.counters();
+        let name = || ModelMetrics { name: self.model.to_string(), ..ModelMetrics::default() };
+        let metrics = totals.by_model.entry(Arc::clone(&self.model)).or_insert_with(name);
+        metrics.requests += self.calls.get();
+        for (code, count) in (0..).zip(&self.failures).filter(|(_, count)| count.get() > 0) {
+            *metrics
+                .failures
+                .entry(Status::from_wire(code).unwrap_or(Status::GeneralFailure))
+                .or_default() += count.get();
+        }
+        self.queue.add_to(&mut metrics.queue);
+        self.compute.add_to(&mut metrics.compute);
+    }
+
     fn counters(&self) -> Counters {
         let waits = self.waits.read();
         Counters {
             calls: self.calls.get(),
-            failures: self.failures.get(),
+            failures: self.failures.iter().map(Counter::get).sum(),
             expired: self.expired.get(),
             memories_mapped: self.memories_mapped.get(),
             detours: self.detours.get(),
@@ -75,12 +122,19 @@ pub(crate) struct Monitors {
 #[derive(Default)]
 struct Register {
     live: HashMap<usize, Arc<Monitor>>,
-    of_ended_bursts: Counters,
+    of_ended_bursts: Totals,
+}
+
+#[derive(Clone, Default)]
+struct Totals {
+    counters: Counters,
+    by_model: BTreeMap<Arc<str>, ModelMetrics>,
 }
 
 pub(crate) struct Survey {
     pub bursts: u64,
     pub counters: Counters,
+    pub metrics: Vec<ModelMetrics>,
     pub problems: Vec<String>,
 }
 
@@ -91,17 +145,17 @@ pub(crate) struct Registration<'a> {
 }
 
 impl Monitors {
-    pub fn register(&self, waits: Arc<WaitCounters>) -> Registration<'_> {
-        let monitor = Arc::new(Monitor { waits, ..Monitor::default() });
+    pub fn register(&self, model: Arc<str>, waits: Arc<WaitCounters>) -> Registration<'_> {
+        let monitor = Arc::new(Monitor { model, waits, ..Monitor::default() });
         self.register.lock().live.insert(Arc::as_ptr(&monitor).addr(), Arc::clone(&monitor));
         Registration { monitors: self, monitor }
     }
 
     pub fn survey(&self, call_time: Duration) -> Survey {
         let register = self.register.lock();
-        let (mut counters, mut problems) = (register.of_ended_bursts, Vec::new());
+        let (mut totals, mut problems) = (register.of_ended_bursts.clone(), Vec::new());
         for monitor in register.live.values() {
-            counters += monitor.counters();
+            monitor.add_to(&mut totals);
             let since = monitor.running_since.load(Relaxed);
             let running = Duration::from_nanos(clock::coarse_now().saturating_sub(since));
             if since != 0 && running > call_time {
@@ -110,7 +164,8 @@ impl Monitors {
                 ));
             }
         }
-        Survey { bursts: register.live.len() as u64, counters, problems }
+        let (counters, metrics) = (totals.counters, totals.by_model.into_values().collect());
+        Survey { bursts: register.live.len() as u64, counters, metrics, problems }
     }
 
     pub fn wait_for_none(&self, timeout: Duration) {
@@ -126,7 +181,7 @@ impl Drop for Registration<'_> {
     fn drop(&mut self) {
         let mut register = self.monitors.register.lock();
         register.live.remove(&Arc::as_ptr(&self.monitor).addr());
-        register.of_ended_bursts += self.monitor.counters();
+        self.monitor.add_to(&mut register.of_ended_bursts);
         self.monitors.emptied.notify_all();
     }
 }

@@ -1,21 +1,30 @@
 //! Mapped memory, lent as views. The server never holds a Rust reference to a tensor.
 #![allow(unsafe_code)]
 
+use std::os::fd::OwnedFd;
+
 use burst_fmq::{Access, Mapping};
 use burst_model::{View, ViewMut};
 use burst_protocol::Failure;
 
-use crate::quota::Charge;
+use crate::quota::{Charge, system_refused};
 
 #[derive(Debug)]
 pub(crate) struct Pool {
     pub mapping: Mapping,
-    _charges: [Charge; 2],
+    /// `None` for memory that the server keeps for itself.
+    _charges: Option<[Charge; 2]>,
 }
 
 impl Pool {
-    pub fn new(mapping: Mapping, charges: [Charge; 2]) -> Self {
+    pub fn new(mapping: Mapping, charges: Option<[Charge; 2]>) -> Self {
         Self { mapping, _charges: charges }
+    }
+
+    pub fn create(len: usize, charges: Option<[Charge; 2]>) -> Result<(Self, OwnedFd), Failure> {
+        let (mapping, descriptor) = Mapping::create(len.max(1))
+            .map_err(|error| system_refused(&format!("allocate {len} bytes"), error))?;
+        Ok((Self::new(mapping, charges), descriptor))
     }
 
     /// Fails if the file behind the memory was cut short during an access.

@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 use burst_fmq::Deadline;
 use burst_protocol::control::{self, Format, Id, Preparation};
 use burst_protocol::{Failure, Preference, Status, Support};
+use memmap2::{MmapMut, MmapOptions};
 use parking_lot::Mutex;
 
 use crate::client::{Client, attached};
@@ -34,8 +35,8 @@ pub(crate) fn prepare(
     let entry = entry.map(|(directory, token)| Entry::new(directory, client.user, &device, &token));
 
     let mut reader = Reader::new(client, id);
-    let (format, bytes) = match (format, entry) {
-        (Some(format), None) => (format, reader.copy(attached(file)?)?),
+    let (format, bytes): (_, Box<dyn AsRef<[u8]>>) = match (format, entry) {
+        (Some(format), None) => (format, Box::new(reader.copy(attached(file)?)?)),
         (Some(format), Some(entry)) => {
             let bytes = reader.copy(attached(file)?)?;
             let graph =
@@ -44,15 +45,16 @@ pub(crate) fn prepare(
             if let Err(error) = entry.save(&graph, config.limits.cache_bytes) {
                 tracing::warn!(%error, "cannot save to the compilation cache");
             }
-            (Format::Graph, graph)
+            (Format::Graph, Box::new(graph))
         }
         (None, entry) => {
             let miss = || Failure::general("the compilation cache has no entry for this token");
-            (Format::Graph, entry.and_then(|entry| entry.load()).ok_or_else(miss)?)
+            (Format::Graph, Box::new(entry.and_then(|entry| entry.load()).ok_or_else(miss)?))
         }
     };
-    let key = Key { user: client.user, device, preference, format, digest: blake3::hash(&bytes) };
-    client.server.prepared.share_or_prepare(key, backend, &mut reader, &bytes)
+    let bytes = (*bytes).as_ref();
+    let key = Key { user: client.user, device, preference, format, digest: blake3::hash(bytes) };
+    client.server.prepared.share_or_prepare(key, backend, &mut reader, bytes)
 }
 
 pub(crate) fn supported_operations(
@@ -81,7 +83,8 @@ impl<'a> Reader<'a> {
         Self { client, id, charges: Vec::new(), external_files: Vec::new() }
     }
 
-    fn copy(&mut self, descriptor: OwnedFd) -> Result<Vec<u8>, Failure> {
+    /// In pages of its own: `malloc` would keep a freed model in the arena of each thread that read one.
+    fn copy(&mut self, descriptor: OwnedFd) -> Result<MmapMut, Failure> {
         let unreadable = |error| Failure::invalid(format!("the model cannot be read: {error}"));
         let file = File::from(descriptor);
         let metadata = file.metadata().map_err(unreadable)?;
@@ -89,8 +92,8 @@ impl<'a> Reader<'a> {
             return Err(Failure::invalid("the model is not a regular file"));
         }
         self.charges.push(self.client.quotas.model_bytes.charge(metadata.len())?);
-        let mut bytes = bytemuck::allocation::try_zeroed_vec(metadata.len() as usize)
-            .map_err(|()| system_refused("copy the model", "out of memory"))?;
+        let pages = MmapOptions::new().len(metadata.len() as usize).populate().map_anon();
+        let mut bytes = pages.map_err(|_| system_refused("copy the model", "out of memory"))?;
         file.read_exact_at(&mut bytes, 0).map_err(unreadable)?;
         Ok(bytes)
     }
@@ -99,7 +102,7 @@ impl<'a> Reader<'a> {
         let file = self.client.fetch_file(self.id, name).map_err(io::Error::other)?;
         let bytes = self.copy(file).map_err(io::Error::other)?;
         self.external_files.push((name.into(), blake3::hash(&bytes)));
-        Ok(bytes)
+        Ok(bytes.to_vec())
     }
 
     fn lend<T>(&mut self, format: Format, bytes: &[u8], work: impl FnOnce(Source<'_>) -> T) -> T {

@@ -1,17 +1,19 @@
 //! What all connections of a server share.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::io;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use burst_fmq::clock::{self, Nanos};
-use burst_protocol::{DeviceInfo, Failure, ServedModel, ServerReport};
-use parking_lot::{Mutex, RwLock};
+use burst_fmq::fork::Socket;
+use burst_protocol::{DeviceInfo, Failure, ServerReport};
+use parking_lot::Mutex;
 
+use crate::catalogue::Catalogue;
 use crate::client::Client;
 use crate::monitor::Monitors;
 use crate::prepare::SharedModels;
@@ -32,8 +34,8 @@ pub(crate) struct Shared {
     pub gates: Gates,
     pub stopping: AtomicBool,
     /// The sockets that listeners watch besides their own; closing them says stop.
-    pub stop_signals: Mutex<Vec<UnixStream>>,
-    served: RwLock<BTreeMap<String, Arc<dyn Model>>>,
+    pub stop_signals: Mutex<Vec<Socket>>,
+    pub catalogue: Catalogue,
     started: Nanos,
 }
 
@@ -49,14 +51,27 @@ impl Server {
             gates: Gates::default(),
             stopping: AtomicBool::new(false),
             stop_signals: Mutex::default(),
-            served: RwLock::default(),
+            catalogue: Catalogue::default(),
             started: clock::now(),
         }))
     }
 
-    /// Lets every client open `model` by `name`. Clients of a model that had the name keep that one.
+    /// Lets every client open `model` by `name`.
+    ///
+    /// If it replaces a model of the same signature and without state, open bursts move to it
+    /// after their call in progress. Otherwise they keep the old one.
     pub fn add_model(&self, name: impl Into<String>, model: impl Into<Arc<dyn Model>>) {
-        self.0.served.write().insert(name.into(), model.into());
+        self.0.catalogue.add(name.into(), model.into());
+    }
+
+    /// Stops serving a name, and says whether it was served. Clients that have it open keep it.
+    pub fn remove_model(&self, name: &str) -> bool {
+        self.0.catalogue.remove(name).is_ok()
+    }
+
+    /// Listens on a socket that somebody else, such as systemd, has bound and will remove.
+    pub fn listen_on(&self, socket: UnixListener) -> io::Result<Listener> {
+        Listener::adopt(self.clone(), socket)
     }
 
     /// Takes over the socket at `path`, if it is free or was left by a dead server.
@@ -94,14 +109,6 @@ impl Shared {
         self.clients.lock().values().cloned().collect()
     }
 
-    pub fn served_model(&self, name: &str) -> Result<Arc<dyn Model>, Failure> {
-        let served = self.served.read();
-        served.get(name).cloned().ok_or_else(|| {
-            let names = Vec::from_iter(served.keys());
-            Failure::invalid(format!("the server has no model named {name:?}; it serves {names:?}"))
-        })
-    }
-
     pub fn devices(&self) -> Vec<DeviceInfo> {
         let describe = |backend: &Arc<dyn Backend>| {
             let caches = self.config.cache_dir.is_some() && backend.imports_graphs();
@@ -128,10 +135,6 @@ impl Shared {
         if self.stopping.load(SeqCst) {
             problems.push("the server is stopping".into());
         }
-        let describe = |(name, model): (&String, &Arc<dyn Model>)| ServedModel {
-            name: name.clone(),
-            signature: model.signature().clone(),
-        };
         let clients = self.clients();
         ServerReport {
             ready: problems.is_empty(),
@@ -139,13 +142,14 @@ impl Shared {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_ns: clock::now() - self.started,
             cpu_ns: clock::nanos(clock::process_cpu_time()),
-            models: self.served.read().iter().map(describe).collect(),
+            models: self.catalogue.list(),
             prepared_models: self.prepared.count(),
             clients: clients.len() as u64,
             bursts: survey.bursts,
             slots: clients.iter().map(|client| client.quotas.slots.used()).sum(),
             mapped_bytes: clients.iter().map(|client| client.quotas.mapped_bytes.used()).sum(),
             counters: survey.counters,
+            metrics: survey.metrics,
         }
     }
 }

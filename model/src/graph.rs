@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Op, Signature, Tensor, TensorSpec};
+use crate::{DimNames, Op, Signature, Tensor, TensorSpec};
 
 /// How deeply control flow may nest.
 pub const MAX_NESTING: usize = 32;
@@ -23,6 +23,8 @@ pub struct Graph {
     pub states: Vec<State>,
     /// Whether a backend may compute `f32` with the range and precision of `f16`. None has to.
     pub relaxed_float: bool,
+    /// Passed on in the signature.
+    pub dim_names: DimNames,
 }
 
 /// A function from inputs to outputs. It sees no value of any other subgraph.
@@ -96,6 +98,7 @@ impl Graph {
             inputs: specs(&self.main.inputs),
             outputs: specs(&self.main.outputs),
             stateful: !self.states.is_empty(),
+            dim_names: self.dim_names.clone(),
         }
     }
 }

@@ -74,6 +74,16 @@ pub struct Signature {
     pub outputs: Vec<TensorSpec>,
     /// Whether a call leaves state behind for the next one.
     pub stateful: bool,
+    /// What the model's author calls the dimensions. It constrains nothing.
+    pub dim_names: DimNames,
+}
+
+/// For each input and output, a name for each axis. Any may be missing or empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct DimNames {
+    pub inputs: Vec<Vec<String>>,
+    pub outputs: Vec<Vec<String>>,
 }
 
 impl Signature {

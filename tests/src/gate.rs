@@ -91,7 +91,10 @@ pub(crate) fn model(stateful: bool) -> Arc<dyn Model> {
     let words = |name, len| TensorSpec::of::<u32>(name, [len]);
     let inputs = vec![words("order", 1), words("x", 4)];
     let outputs = vec![words("entries", 1), words("y", 4)];
-    Arc::new(Gated { signature: Signature { inputs, outputs, stateful }, total: [0; 4] })
+    Arc::new(Gated {
+        signature: Signature { inputs, outputs, stateful, ..Signature::default() },
+        total: [0; 4],
+    })
 }
 
 impl Model for Gated {

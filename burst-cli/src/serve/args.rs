@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use burst_executor::DEFAULT_MEMORY_LIMIT;
 use burst_fmq::wait::DEFAULT_POLL_SHARE;
-use burst_server::{Limits, WaitPolicy};
+use burst_server::{BatchOptions, Limits, Provider, WaitPolicy};
 use bytesize::ByteSize;
 use nix::unistd::{Group, User};
 use tracing::level_filters::LevelFilter;
@@ -21,9 +21,11 @@ pub struct Args {
     /// TFLite or ONNX files to serve by name; NAME defaults to the file's stem
     #[arg(value_name = "[NAME=]MODEL")]
     pub models: Vec<OsString>,
-    /// Where to listen
-    #[arg(long, value_name = "PATH", required_unless_present = "private")]
+    /// Where to listen; not needed under systemd's socket activation
+    #[arg(long, value_name = "PATH", required_unless_present_any = ["private", "listen_fds"])]
     pub socket: Option<PathBuf>,
+    #[arg(long, env = "LISTEN_FDS", hide = true)]
+    listen_fds: Option<String>,
     /// Serve the socket on standard input, and exit when it closes
     #[arg(long)]
     pub private: bool,
@@ -42,10 +44,58 @@ pub struct Args {
     /// off, error, warn, info, debug or trace [default: info; error with --private]
     #[arg(long, value_name = "LEVEL")]
     pub log: Option<LevelFilter>,
+    /// How log lines are written
+    #[arg(long, value_enum, default_value_t)]
+    pub log_format: LogFormat,
+    #[command(flatten)]
+    pub engines: Engines,
+    #[command(flatten)]
+    pub batching: Batching,
     #[command(flatten)]
     pub scheduling: Scheduling,
     #[command(flatten)]
     pub limits: LimitArgs,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Engines")]
+pub struct Engines {
+    /// Also offer ONNX Runtime, from this shared library, as the device "onnxruntime"
+    #[arg(long, value_name = "LIBRARY", env = "BURST_ONNXRUNTIME")]
+    pub onnxruntime: Option<PathBuf>,
+    /// Its execution providers, by preference: cpu, cuda, dnnl, migraphx, openvino, tensorrt, xnnpack
+    #[arg(long, value_name = "NAME", value_delimiter = ',', requires = "onnxruntime")]
+    pub provider: Vec<Provider>,
+    /// The device for the models above, and for clients that choose none
+    #[arg(long, value_name = "NAME", default_value = "cpu")]
+    pub device: String,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Batching")]
+pub struct Batching {
+    /// Run different clients' calls on this model as one batch (repeatable)
+    #[arg(long, value_name = "NAME")]
+    pub batch: Vec<String>,
+    /// The most rows in a batch
+    #[arg(long, value_name = "N", default_value_t = BatchOptions::default().max_size)]
+    batch_size: usize,
+    /// The longest that a call waits for others
+    #[arg(long, value_name = "SECONDS", default_value_t = Seconds(BatchOptions::default().max_delay))]
+    batch_delay: Seconds,
+}
+
+impl Batching {
+    pub fn options(&self) -> BatchOptions {
+        BatchOptions { max_size: self.batch_size, max_delay: self.batch_delay.0 }
+    }
 }
 
 #[derive(clap::Args)]

@@ -1,8 +1,10 @@
 //! `burst serve`.
 
 mod args;
+mod backends;
 mod process;
 mod sandbox;
+mod systemd;
 
 use std::collections::BTreeMap;
 use std::fs::DirBuilder;
@@ -13,12 +15,14 @@ use std::sync::Arc;
 use std::{io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-pub use args::Args;
+use args::LogFormat;
+pub use args::{Args, name_and_path};
 use burst_fmq::wait::Budget;
-use burst_server::{Backend, Config, CpuBackend, Format, Listener, Preference, Server, Source};
+use burst_server::{Batched, Config, Format, Listener, Preference, Server, Source};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::process::Resource;
 use sandbox::Sandbox;
+use systemd::Supervisor;
 use tracing::level_filters::LevelFilter;
 
 use crate::echo;
@@ -27,7 +31,20 @@ use crate::model_file::ModelFile;
 pub fn main(args: &Args) -> Result<()> {
     start_logging(args);
     let owner = args.private.then(socket_on_stdin).transpose()?;
+    let (activated, supervisor) = if args.private {
+        Default::default()
+    } else {
+        (systemd::activated_socket()?, Supervisor::connect()?)
+    };
+    ensure!(
+        args.private || args.socket.is_some() || activated.is_some(),
+        "systemd passed no socket; give --socket"
+    );
+    let socket = args.socket.as_deref().filter(|_| activated.is_none());
     let files = read_models(args)?;
+    if let Some(name) = args.batching.batch.iter().find(|name| !files.contains_key(*name)) {
+        bail!("--batch names {name:?}, which is not among the models");
+    }
     if let Some(cpus) = &args.scheduling.cpus {
         cpus.pin()?;
     }
@@ -39,16 +56,11 @@ pub fn main(args: &Args) -> Result<()> {
 
     // The budget counts the CPUs that are left to us, so it is made after pinning.
     let budget = Arc::new(Budget::new(args.scheduling.poll_budget.0));
-    let options = burst_executor::Options {
-        threads: args.scheduling.threads,
-        memory_limit: args.limits.max_plan_bytes.0.try_into()?,
-        level: None,
-        wait: args.scheduling.wait,
-        budget: Arc::clone(&budget),
-    };
-    let backend: Arc<dyn Backend> = Arc::new(CpuBackend { options });
+    let backends = backends::load(args, &budget)?;
+    let backend = Arc::clone(&backends[0]);
+    let needed_paths = backends.iter().flat_map(|backend| backend.needed_paths()).collect();
     let server = Server::new(Config {
-        backends: vec![Arc::clone(&backend)],
+        backends,
         wait: args.scheduling.wait,
         budget,
         cache_dir: args.cache_dir.clone(),
@@ -59,12 +71,15 @@ pub fn main(args: &Args) -> Result<()> {
 
     // While there is a socket file to remove, these signals must not end the process.
     let stop_signals = Signal::SIGTERM | Signal::SIGINT;
-    if args.socket.is_some() {
+    if socket.is_some() || activated.is_some() {
         stop_signals.thread_block()?;
     }
-    let listener = args.socket.as_ref().map(|path| server.listen(path)).transpose()?;
+    let listener = match activated {
+        Some(activated) => Some(server.listen_on(activated)?),
+        None => socket.map(|path| server.listen(path)).transpose()?,
+    };
 
-    let sandbox = Sandbox::new(args.socket.as_deref(), args.cache_dir.as_deref());
+    let sandbox = Sandbox::new(socket, args.cache_dir.as_deref(), needed_paths);
     sandbox.enter_reading(&Vec::from_iter(files.values().map(ModelFile::folder)))?;
     if let Some(bytes) = args.echo {
         ensure!(!files.contains_key(echo::NAME), "--echo needs the name {:?}", echo::NAME);
@@ -72,7 +87,13 @@ pub fn main(args: &Args) -> Result<()> {
     }
     for (name, file) in files {
         let model = file.parse(|bytes, external| {
-            backend.prepare(Source { format: Format::File, bytes, external }, Preference::default())
+            let model = backend
+                .prepare(Source { format: Format::File, bytes, external }, Preference::default())?;
+            if args.batching.batch.contains(&name) {
+                Batched::new(model, args.batching.options()).map(Into::into)
+            } else {
+                Ok(model)
+            }
         })?;
         server.add_model(name, model);
     }
@@ -84,11 +105,12 @@ pub fn main(args: &Args) -> Result<()> {
     }
     sandbox.enter()?;
 
-    match (listener.zip(args.socket.as_ref()), owner) {
-        (Some((listener, path)), owner) => {
+    match (listener, owner) {
+        (Some(listener), owner) => {
             let models = Vec::from_iter(server.report().models.into_iter().map(|model| model.name));
-            tracing::info!(socket = ?path, ?models, "listening");
-            listen(&server, listener, owner, stop_signals)
+            tracing::info!(socket = socket.map(tracing::field::debug), ?models, "listening");
+            supervisor.tell("READY=1");
+            listen(&server, listener, owner, stop_signals, supervisor)
         }
         (None, owner) => Ok(owner.map_or(Ok(()), |owner| server.serve_connection(owner))?),
     }
@@ -100,10 +122,12 @@ fn listen(
     listener: Listener,
     owner: Option<UnixStream>,
     stop_signals: SigSet,
+    supervisor: Supervisor,
 ) -> Result<()> {
     stop_after(server, "burst-signals", move |_| {
         let signal = stop_signals.wait()?;
         tracing::info!(%signal, "stopping");
+        supervisor.tell("STOPPING=1");
         Ok(())
     })?;
     if let Some(owner) = owner {
@@ -132,12 +156,15 @@ fn stop_after(
 fn start_logging(args: &Args) {
     // A private server shares its owner's standard error.
     let default = if args.private { LevelFilter::ERROR } else { LevelFilter::INFO };
-    let _ = tracing_subscriber::fmt()
+    let logger = tracing_subscriber::fmt()
         .with_max_level(args.log.unwrap_or(default))
         .with_target(false)
         .with_writer(io::stderr)
-        .log_internal_errors(false)
-        .try_init();
+        .log_internal_errors(false);
+    let _ = match args.log_format {
+        LogFormat::Text => logger.try_init(),
+        LogFormat::Json => logger.json().flatten_event(true).try_init(),
+    };
 }
 
 pub fn socket_on_stdin() -> Result<UnixStream> {
@@ -148,7 +175,7 @@ pub fn socket_on_stdin() -> Result<UnixStream> {
 
 fn read_models(args: &Args) -> Result<BTreeMap<String, ModelFile>> {
     let mut files = BTreeMap::new();
-    for (name, path) in args.models.iter().map(|model| args::name_and_path(model)) {
+    for (name, path) in args.models.iter().map(|model| name_and_path(model)) {
         if let Some(ModelFile { path: other, .. }) =
             files.insert(name.clone(), ModelFile::read(path)?)
         {

@@ -37,13 +37,18 @@ pub struct Sandbox<'a> {
     system_files: Vec<File>,
     socket_dir: Option<PathBuf>,
     cache_dir: Option<&'a Path>,
+    backend_paths: Vec<(PathBuf, burst_server::Access)>,
 }
 
 impl<'a> Sandbox<'a> {
     /// The socket must be bound already: all that remains allowed is to remove it.
-    pub fn new(socket: Option<&Path>, cache_dir: Option<&'a Path>) -> Self {
+    pub fn new(
+        socket: Option<&Path>,
+        cache_dir: Option<&'a Path>,
+        backend_paths: Vec<(PathBuf, burst_server::Access)>,
+    ) -> Self {
         let system_files = SYSTEM_PATHS.iter().flat_map(File::open).collect();
-        Self { system_files, socket_dir: socket.map(folder_of), cache_dir }
+        Self { system_files, socket_dir: socket.map(folder_of), cache_dir, backend_paths }
     }
 
     /// Enters the sandbox, but can still read beneath `folders`.
@@ -53,12 +58,22 @@ impl<'a> Sandbox<'a> {
                 .system_files
                 .iter()
                 .map(|file| Ok::<_, RulesetError>(PathBeneath::new(file, AccessFs::ReadFile)));
+            let backend_rules = self.backend_paths.iter().flat_map(|(path, access)| {
+                let writes = make_bitflags!(AccessFs::{WriteFile | IoctlDev});
+                let writes = if *access == burst_server::Access::ReadWrite {
+                    writes
+                } else {
+                    BitFlags::EMPTY
+                };
+                path_beneath_rules([path], AccessFs::ReadFile | AccessFs::ReadDir | writes)
+            });
             Ruleset::default()
                 .handle_access(AccessFs::from_all(RIGHTS))?
                 .handle_access(AccessNet::from_all(RIGHTS))?
                 .scope(Scope::from_all(RIGHTS))?
                 .create()?
                 .add_rules(system_rules)?
+                .add_rules(backend_rules)?
                 .add_rules(path_beneath_rules(folders, AccessFs::ReadFile))?
                 .add_rules(path_beneath_rules(&self.socket_dir, AccessFs::RemoveFile))?
                 .add_rules(path_beneath_rules(self.cache_dir, CACHE_ACCESS))?

@@ -3,6 +3,8 @@
 mod bench;
 mod inspect;
 mod models;
+mod onnx_runtime;
+mod operating;
 mod run;
 mod serve;
 mod shell;

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use burst_fmq::clock::{self, Nanos};
 use burst_fmq::wait::{Budget, Rung, Waiter};
 use burst_fmq::{Consumer, Deadline, Producer, WaitPolicy};
 use burst_protocol::control::{Answer, BurstSetup, ClientMessage, Note, Question};
@@ -25,6 +26,9 @@ use crate::memory::{Exclusive, MemoryCache};
 use crate::model::Prepared;
 use crate::{BurstOptions, Error, Result};
 
+/// The patience of a caller that waits until its call has ended, one way or another.
+pub(crate) const TO_THE_END: Option<Deadline> = Some(Deadline::NEVER);
+
 pub(crate) struct Channel {
     /// Counts the channels that its burst has had before.
     pub epoch: u64,
@@ -33,6 +37,8 @@ pub(crate) struct Channel {
     results: Consumer<Datum>,
     port: Arc<Port>,
     clock: ServerClock,
+    /// The kernel tick in which a call last carried its sending time.
+    stamped_in: Nanos,
     sent: u64,
     /// Where to leave the reply to each unanswered call, oldest first.
     unanswered: VecDeque<Arc<Mutex<Delivery>>>,
@@ -68,7 +74,7 @@ impl Channel {
         epoch: u64,
         deadline: Deadline,
     ) -> Result<Self> {
-        let prepared = model.remote()?;
+        let prepared = model.remote(deadline)?;
         let (requests, request_ring) = Producer::create(options.request_capacity)?;
         let (mut results, result_ring) = Consumer::create(options.result_capacity)?;
         let (preference, priority) = (model.options.preference, model.options.priority);
@@ -112,6 +118,7 @@ impl Channel {
             results,
             port,
             clock: link.clock,
+            stamped_in: 0,
             sent: 0,
             unanswered,
             outgoing: Vec::new(),
@@ -180,11 +187,8 @@ impl Channel {
         deadline: Deadline,
     ) -> Result<(Sequence, bool)> {
         let sequence = self.admit()?;
-        let rung = self.requests.write(&[request::run(
-            sequence,
-            execution,
-            self.clock.convert(deadline),
-        )])?;
+        let run = self.stamp(request::run(sequence, execution, self.clock.convert(deadline)));
+        let rung = self.requests.write(&[run])?;
         Ok((sequence, rung.sleeper))
     }
 
@@ -201,7 +205,8 @@ impl Channel {
         request::encode(sequence, command, request, &mut self.outgoing).map_err(Error::invalid)?;
         let rung = match command {
             Command::Execute { deadline } if request::repeats(&self.outgoing, &self.repeatable) => {
-                self.requests.write(&[request::repeat(sequence, deadline)])?
+                let repeat = self.stamp(request::repeat(sequence, deadline));
+                self.requests.write(&[repeat])?
             }
             _ => {
                 let rung = self.write_outgoing(sequence, deadline)?;
@@ -215,7 +220,12 @@ impl Channel {
 
     fn write_outgoing(&mut self, sequence: Sequence, deadline: Deadline) -> Result<Rung> {
         if self.outgoing.len() <= self.requests.capacity() {
-            return Ok(self.requests.write(&self.outgoing)?);
+            // The packet itself stays unstamped, for comparison with the next.
+            let end = self.outgoing.len() - 1;
+            let last = self.stamp(self.outgoing[end]);
+            let mut writing = self.requests.reserve(end + 1)?;
+            writing.extend(self.outgoing[..end].iter().copied().chain([last]));
+            return Ok(writing.commit());
         }
         // The marker must be sure of its place before the packet goes.
         self.requests.reserve(1)?;
@@ -239,8 +249,18 @@ impl Channel {
             deadline,
             ticket,
         )?;
-        self.claim(ticket, true)?;
+        self.claim(ticket, TO_THE_END)?;
         ticket.outcome().map(|()| definition)
+    }
+
+    /// Gives at most one call in each kernel tick its sending time, which makes the server time it.
+    #[inline(always)]
+    fn stamp(&mut self, mut last: Datum) -> Datum {
+        let tick = clock::coarse_now();
+        if std::mem::replace(&mut self.stamped_in, tick) != tick {
+            request::stamp(&mut last, self.clock.convert(Deadline(clock::now())));
+        }
+        last
     }
 
     /// The number of the next call, if there is room for one.
@@ -268,17 +288,19 @@ impl Channel {
     }
 
     /// Moves a call's reply into its ticket, and says whether it has come. An error ends the call.
+    ///
+    /// It waits until `patience` or the call's own deadline, whichever is first; for `None`, not at all.
     #[inline]
-    pub fn claim(&mut self, ticket: &mut Ticket, block: bool) -> Result<bool> {
+    pub fn claim(&mut self, ticket: &mut Ticket, patience: Option<Deadline>) -> Result<bool> {
         let Some(sent) = ticket.sent.take() else { return Err(Error::NoResult) };
         ticket.may_be_running = false;
         if sent.epoch != self.epoch {
             return Err(Error::ServerDied);
         }
-        if self.collect(sent, ticket, block.then_some(sent.deadline))? {
+        if self.collect(sent, ticket, patience.map(|patience| patience.min(sent.deadline)))? {
             return Ok(true);
         }
-        if !block && !sent.deadline.has_passed() {
+        if !sent.deadline.has_passed() {
             ticket.sent = Some(sent);
             return Ok(false);
         }

@@ -66,6 +66,11 @@ impl Ticket {
         self.sent.map(|sent| sent.deadline)
     }
 
+    /// Stops waiting for the call in flight, and says whether there was one.
+    pub fn abandon(&mut self) -> bool {
+        self.sent.take().is_some()
+    }
+
     /// The delivered reply's status as a result.
     #[inline]
     pub fn outcome(&mut self) -> Result<()> {

@@ -12,7 +12,7 @@ use burst_protocol::request as wire;
 use burst_protocol::result::Timing;
 use layout::{Layout, Port, Sides, own_ports};
 
-use crate::channel::{Channel, Definition, Ticket};
+use crate::channel::{Channel, Definition, TO_THE_END, Ticket};
 use crate::key::{find, find_typed};
 use crate::memory::Exclusive;
 use crate::operands::Pools;
@@ -53,11 +53,12 @@ impl Execution {
         let mut ticket = Ticket::new(burst.signature());
         let defined = define(
             &burst,
-            &mut burst.lock_live()?.channel,
+            &mut burst.lock_live(None)?.channel,
             &layout,
             &settings,
             &memory,
             &mut ticket,
+            None,
         )?;
         let (sides, feeds_back) = (Sides::default(), layout.feeds_back());
         Ok(Self {
@@ -186,13 +187,27 @@ impl Execution {
     /// Whether the call has succeeded yet. Any error but [`Error::Busy`] ends it.
     #[inline]
     pub fn poll(&mut self) -> Result<bool> {
-        self.collect(false)
+        self.collect(None)
     }
 
     /// Waits for the call, until its deadline. Any error but [`Error::Busy`] ends it.
     #[inline]
     pub fn wait(&mut self) -> Result<()> {
-        self.collect(true).map(drop)
+        self.collect(TO_THE_END).map(drop)
+    }
+
+    /// As [`Self::wait`], but returns false at `moment` and leaves the call in flight.
+    pub fn wait_until(&mut self, moment: impl Into<Deadline>) -> Result<bool> {
+        self.collect(Some(moment.into()))
+    }
+
+    /// Gives up the call in flight, if there is one. The server may still run it.
+    pub fn abandon(&mut self) -> Result<()> {
+        if !self.ticket.abandon() {
+            return Ok(());
+        }
+        self.burst.note_abandoned_call();
+        self.move_to_spare_inputs()
     }
 
     /// As [`Self::wait`], as a future.
@@ -206,10 +221,13 @@ impl Execution {
 
     /// Does what [`Self::submit`] must not: reconnects if the server has gone and that is allowed,
     /// and grows buffers that the last outputs did not fit. [`Self::run`] does this by itself.
-    #[cold]
     pub fn refresh(&mut self) -> Result<()> {
+        self.refresh_by(None)
+    }
+
+    fn refresh_by(&mut self, deadline: Option<Deadline>) -> Result<()> {
         self.check_not_in_flight()?;
-        let channel = &mut self.burst.lock_live()?.channel;
+        let channel = &mut self.burst.lock_live(deadline)?.channel;
         if channel.epoch == self.defined.epoch && self.ticket.delivery.spills.is_empty() {
             return Ok(());
         }
@@ -227,8 +245,15 @@ impl Execution {
                 .copy_from_slice(self.memory.bytes(offset, port.len)?);
         }
         self.result = None;
-        self.defined =
-            define(&self.burst, channel, &layout, &self.settings, &memory, &mut self.ticket)?;
+        self.defined = define(
+            &self.burst,
+            channel,
+            &layout,
+            &self.settings,
+            &memory,
+            &mut self.ticket,
+            deadline,
+        )?;
         (self.layout, self.memory) = (layout, memory);
         Ok(())
     }
@@ -236,7 +261,7 @@ impl Execution {
     fn call(&mut self, deadline: Option<Deadline>) -> Result<()> {
         self.check_not_in_flight()?;
         self.result = None;
-        let mut line = self.burst.lock_live()?;
+        let mut line = self.burst.lock_live(deadline)?;
         if line.channel.epoch != self.defined.epoch || !self.ticket.delivery.spills.is_empty() {
             drop(line);
             return self.refresh_and_call(deadline);
@@ -248,14 +273,14 @@ impl Execution {
             self.succeed();
             return Ok(());
         }
-        let claimed = self.burst.claim(&mut line.channel, &mut self.ticket, true);
+        let claimed = self.burst.claim(&mut line.channel, &mut self.ticket, TO_THE_END);
         drop(line);
         self.conclude(claimed.map(drop))
     }
 
     #[cold]
     fn refresh_and_call(&mut self, deadline: Option<Deadline>) -> Result<()> {
-        self.refresh()?;
+        self.refresh_by(deadline)?;
         self.call(deadline)
     }
 
@@ -270,11 +295,11 @@ impl Execution {
     }
 
     #[inline]
-    fn collect(&mut self, block: bool) -> Result<bool> {
+    fn collect(&mut self, patience: Option<Deadline>) -> Result<bool> {
         if self.result.is_some() {
             return Ok(true);
         }
-        let claimed = self.burst.claim(&mut self.burst.lock()?.channel, &mut self.ticket, block);
+        let claimed = self.burst.claim(&mut self.burst.lock()?.channel, &mut self.ticket, patience);
         if matches!(claimed, Ok(false)) {
             return Ok(false);
         }
@@ -311,7 +336,7 @@ impl Execution {
         self.sides.turned ^= self.feeds_back;
     }
 
-    /// The spares are free: any earlier call on them has been answered, since this one was next.
+    /// After a missed deadline the spares are free: any earlier call on them has been answered, since this one was next.
     #[cold]
     fn move_to_spare_inputs(&mut self) -> Result<()> {
         let (old, new) = (self.sides, Sides { spare: !self.sides.spare, ..self.sides });
@@ -349,6 +374,7 @@ fn define(
     settings: &wire::Request,
     memory: &Exclusive,
     ticket: &mut Ticket,
+    deadline: Option<Deadline>,
 ) -> Result<Defined> {
     let own = memory.hold_in(burst.cache());
     let (mut holds, mut definitions) = (vec![own.clone()], Vec::new());
@@ -365,7 +391,7 @@ fn define(
         definitions.push(channel.define(
             burst.next_execution_id()?,
             &request,
-            burst.setup_deadline(),
+            deadline.unwrap_or_else(|| burst.setup_deadline()),
             ticket,
         )?);
     }

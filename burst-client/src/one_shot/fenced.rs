@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::{Request, Workspace, recycle, take_workspace};
-use crate::channel::Definition;
+use crate::channel::{Definition, TO_THE_END};
 use crate::model::Lease;
 use crate::task::Task;
 use crate::{Burst, Error, Outputs, Result};
@@ -79,7 +79,7 @@ impl<'a> Fenced<'a> {
                 lease.burst().admit(Some(deadline))?,
                 &mut workspace.ticket,
             )?;
-            line.channel.claim(&mut workspace.ticket, true)?;
+            line.channel.claim(&mut workspace.ticket, TO_THE_END)?;
             drop(line);
             if workspace.ticket.delivery.reply.status == Status::Success {
                 rustix::io::write(&signal, &[1])?;
@@ -109,7 +109,7 @@ fn define(
     request: &mut Request<'_>,
     deadline: Deadline,
 ) -> Result<(Box<Workspace>, Definition)> {
-    let line = &mut *burst.lock_live()?;
+    let line = &mut *burst.lock_live(Some(deadline))?;
     let mut workspace = take_workspace(burst, line);
     workspace.lower(burst, &line.channel, request)?;
     // Whoever waits on the completion fence gets no shapes.

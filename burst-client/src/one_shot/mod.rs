@@ -15,6 +15,7 @@ pub use request::{Input, Output, Request};
 pub(crate) use workspace::Workspace;
 
 use crate::burst::Line;
+use crate::channel::TO_THE_END;
 use crate::{Burst, Result};
 
 /// Workspaces beyond this many are dropped, with their staging memory, once their call is over.
@@ -23,9 +24,9 @@ const MAX_IDLE_WORKSPACES: usize = 32;
 /// Holds the burst from the request to the reply.
 #[inline]
 pub(crate) fn execute(burst: &Burst, mut request: Request<'_>) -> Result<Outputs> {
-    let line = &mut *burst.lock_live()?;
+    let line = &mut *burst.lock_live(request.deadline)?;
     let mut workspace = send(burst, line, &mut request)?;
-    burst.claim(&mut line.channel, &mut workspace.ticket, true)?;
+    burst.claim(&mut line.channel, &mut workspace.ticket, TO_THE_END)?;
     let outputs = workspace.finish(burst, &mut request);
     recycle(line, workspace);
     outputs

@@ -3,7 +3,10 @@
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use burst_fmq::Deadline;
+
 use super::{Request, Workspace, recycle, send};
+use crate::channel::TO_THE_END;
 use crate::model::Lease;
 use crate::{Error, Outputs, Result};
 
@@ -18,25 +21,26 @@ pub struct Pending<'a> {
 
 impl<'a> Pending<'a> {
     pub(crate) fn start(lease: Lease, mut request: Request<'a>) -> Result<Self> {
-        let workspace = send(lease.burst(), &mut *lease.burst().lock_live()?, &mut request)?;
+        let workspace =
+            send(lease.burst(), &mut *lease.burst().lock_live(request.deadline)?, &mut request)?;
         Ok(Self { request, workspace: Some(workspace), lease })
     }
 
     /// The results, if the reply has come. It never blocks, and may be tried again after [`Error::Busy`].
     pub fn try_finish(&mut self) -> Result<Option<Outputs>> {
-        self.claim(false)?.then(|| self.finish()).transpose()
+        self.claim(None)?.then(|| self.finish()).transpose()
     }
 
     /// Waits for the results, until the call's deadline. It may be tried again after [`Error::Busy`].
     pub fn wait(&mut self) -> Result<Outputs> {
-        self.claim(true)?;
+        self.claim(TO_THE_END)?;
         self.finish()
     }
 
-    fn claim(&mut self, block: bool) -> Result<bool> {
+    fn claim(&mut self, patience: Option<Deadline>) -> Result<bool> {
         let (burst, workspace) =
             (self.lease.burst(), self.workspace.as_mut().ok_or(Error::NoResult)?);
-        burst.claim(&mut burst.lock()?.channel, &mut workspace.ticket, block)
+        burst.claim(&mut burst.lock()?.channel, &mut workspace.ticket, patience)
     }
 
     fn finish(&mut self) -> Result<Outputs> {

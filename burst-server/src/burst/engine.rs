@@ -1,5 +1,6 @@
 //! The one routine that runs a valid request and builds its reply.
 
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,11 +36,40 @@ pub(super) struct Engine<'a> {
     runner: Option<Box<dyn Runner>>,
     /// Takes the place of the runner, and of `state_lost`, during a rehearsal.
     understudy: (Option<Box<dyn Runner>>, bool),
+    pub stopwatch: Stopwatch,
     rank: Rank,
     produced: Vec<Produced>,
     reports_shapes: bool,
     keeps_state: bool,
     state_lost: bool,
+}
+
+/// Times the backend's run, if that is wanted.
+#[derive(Clone, Copy)]
+pub(super) struct Stopwatch {
+    wanted: bool,
+    times: Option<(Nanos, Nanos)>,
+}
+
+impl Stopwatch {
+    #[inline]
+    pub fn new(wanted: bool) -> Self {
+        Self { wanted, times: None }
+    }
+
+    /// When the backend ran, if it did.
+    #[inline]
+    pub fn run(self) -> Option<Range<Nanos>> {
+        self.times.map(|(start, end)| start..end)
+    }
+
+    #[inline]
+    fn time<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let start = self.wanted.then(clock::now);
+        let outcome = work();
+        self.times = start.map(|start| (start, clock::now()));
+        outcome
+    }
 }
 
 /// Asks for every argument, as a runner would, and touches none.
@@ -76,6 +106,7 @@ impl<'a> Engine<'a> {
             signature,
             runner: Some(model.runner()?),
             understudy: (Some(Box::new(Understudy)), false),
+            stopwatch: Stopwatch::new(false),
             rank,
             produced: signature.outputs.iter().map(|_| Produced::default()).collect(),
             reports_shapes: !signature.fixes_output_shapes(),
@@ -128,43 +159,38 @@ impl<'a> Engine<'a> {
         if self.state_lost {
             return Err(Failure::new(Status::StateLost, ""));
         }
-        let outcome = self.run(execution, deadline, dequeued.is_some());
+        self.stopwatch.wanted |= dequeued.is_some();
+        let outcome = self.run(execution, deadline);
         self.state_lost = self.keeps_state && outcome.is_err();
         if self.reports_shapes || execution.binding.uses_driver_buffers {
             self.deliver(&execution.binding, sequence, outcome.is_ok(), reply);
         }
         self.clear_produced();
-        reply.timing = outcome?.zip(dequeued).map(|(on_device, dequeued)| Timing {
-            on_device,
+        outcome?;
+        reply.timing = self.stopwatch.run().zip(dequeued).map(|(run, dequeued)| Timing {
+            on_device: Duration::from_nanos(run.end - run.start),
             in_driver: Duration::from_nanos(clock::now() - dequeued),
         });
         Ok(())
     }
 
     #[inline]
-    fn run(
-        &mut self,
-        execution: &Execution,
-        deadline: Deadline,
-        measure: bool,
-    ) -> Result<Option<Duration>, Failure> {
+    fn run(&mut self, execution: &Execution, deadline: Deadline) -> Result<(), Failure> {
         if deadline.has_passed() {
             self.context.monitor.expired.add_one();
             return Err(Failure::new(Status::MissedDeadlinePersistent, ""));
         }
         let _span = tracing::trace_span!("execute").entered();
         let starts_fresh = self.signature.stateful && !self.keeps_state;
-        let mut on_device = None;
+        let mut stopwatch = self.stopwatch;
         let outcome = self.with_runner(execution, deadline, |runner, call| {
             call.give_way()?;
             if starts_fresh {
                 runner.reset();
             }
-            let started = measure.then(clock::now);
-            runner.run(call)?;
-            on_device = started.map(|started| Duration::from_nanos(clock::now() - started));
-            Ok(())
+            stopwatch.time(|| runner.run(call))
         });
+        self.stopwatch = stopwatch;
         execution.binding.check_intact()?;
 
         // What the outputs say counts, whatever the backend made of a short one.
@@ -179,7 +205,7 @@ impl<'a> Engine<'a> {
             Some(index) => {
                 Err(Failure::general(format!("the backend did not write output {index}")))
             }
-            None => Ok(on_device),
+            None => Ok(()),
         }
     }
 
@@ -200,8 +226,7 @@ impl<'a> Engine<'a> {
             binding: &execution.binding,
             produced: &self.produced,
             deadline,
-            client: self.context.client,
-            mailbox: self.context.mailbox,
+            burst: Some(self.context),
             turn: self.rank.take_turn(),
         };
         let outcome = self.context.monitor.watch(|| contain(|| work(&mut **runner, &call)));

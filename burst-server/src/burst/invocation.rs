@@ -14,9 +14,8 @@ use burst_protocol::Dims;
 use burst_protocol::request::{Hint, Request};
 use burst_protocol::result::Fit;
 
+use super::Context;
 use super::binding::{Binding, fixed};
-use super::mailbox::Mailbox;
-use crate::client::Client;
 use crate::pool::Pool;
 use crate::priority::Turn;
 
@@ -38,9 +37,9 @@ pub struct Invocation<'a> {
     pub(super) request: &'a Request,
     pub(super) binding: &'a Binding,
     pub(super) produced: &'a [Produced],
-    pub(super) deadline: Deadline,
-    pub(super) client: &'a Client,
-    pub(super) mailbox: &'a Mailbox,
+    pub(crate) deadline: Deadline,
+    /// `None` for a batch, which belongs to no one client.
+    pub(super) burst: Option<Context<'a>>,
     pub(super) turn: Option<Turn<'a>>,
 }
 
@@ -53,6 +52,10 @@ pub struct KeptInput {
 }
 
 impl KeptInput {
+    pub(crate) fn view(&self) -> Option<View<'_, u8>> {
+        self.memory.view(self.offset, self.len)
+    }
+
     /// Where they are, at any alignment. They may be read-only.
     pub fn as_ptr(&self) -> *const [u8] {
         std::ptr::slice_from_raw_parts(
@@ -115,7 +118,9 @@ impl Invocation<'_> {
     }
 
     fn still_wanted(&self) -> Result<(), RunError> {
-        if self.mailbox.is_cancelled() || self.deadline.has_passed() {
+        if self.burst.is_some_and(|burst| burst.mailbox.is_cancelled())
+            || self.deadline.has_passed()
+        {
             Err(RunError::DeadlineMissed)
         } else {
             Ok(())
@@ -133,7 +138,8 @@ impl Invocation<'_> {
             return Ok(memory);
         }
         let memory =
-            self.client.allocate(len).map_err(|failure| RunError::Exhausted(failure.message))?;
+            self.burst.map_or_else(|| Pool::create(len, None), |burst| burst.client.allocate(len));
+        let memory = memory.map_err(|failure| RunError::Exhausted(failure.message))?;
         Ok(&produced.spill.get_or_init(|| memory).0)
     }
 }

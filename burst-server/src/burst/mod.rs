@@ -3,6 +3,7 @@
 mod binding;
 mod cache;
 mod engine;
+mod gathered;
 mod invocation;
 mod mailbox;
 mod worker;
@@ -18,6 +19,7 @@ use burst_fmq::{Consumer, Deadline, Descriptor, Error, Producer, WaitPolicy};
 use burst_protocol::control::{Answer, BurstSetup, Id, ServerMessage};
 use burst_protocol::{Datum, Failure, MAX_PACKET_DATUMS, Preference};
 use engine::Engine;
+pub(crate) use gathered::{Finished, Gathered};
 pub use invocation::{Invocation, KeptInput};
 use mailbox::Ended;
 pub(crate) use mailbox::Mailbox;
@@ -43,7 +45,7 @@ pub(crate) fn serve(
     setup: BurstSetup,
     rings: [OwnedFd; 2],
 ) -> Result<(), Failure> {
-    let model = client.model(setup.model)?;
+    let (model, name) = client.model(setup.model)?;
     let server = &client.server;
     let capacities = [setup.request_capacity, setup.result_capacity];
     if capacities.iter().any(|&capacity| capacity > MAX_PACKET_DATUMS as u64) {
@@ -74,7 +76,7 @@ pub(crate) fn serve(
     // The default slack of 50 us would have to be polled through after every nap.
     let _ = rustix::thread::set_current_timer_slack(NonZero::new(1));
 
-    let registration = server.monitors.register(requests.waiter().counters());
+    let registration = server.monitors.register(name, requests.waiter().counters());
     let mailbox = Arc::new(Mailbox::new(requests.interrupter(), results.interrupter()));
     let context = Context { id, client, mailbox: &mailbox, monitor: &registration.monitor };
     let rank = server.gates.join(client.user, setup.priority);

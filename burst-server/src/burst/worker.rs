@@ -9,7 +9,7 @@ use burst_protocol::{Datum, Failure, Sequence, Status};
 
 use super::Context;
 use super::cache::Cache;
-use super::engine::{Engine, Execution};
+use super::engine::{Engine, Execution, Stopwatch};
 use super::mailbox::Ended;
 
 pub(super) struct Worker<'a> {
@@ -23,6 +23,8 @@ pub(super) struct Worker<'a> {
     results: Producer<Datum>,
     engine: Engine<'a>,
     last_command: Option<Command>,
+    /// Calls that the next timed one will stand for.
+    untimed: u64,
 }
 
 impl<'a> Worker<'a> {
@@ -34,7 +36,18 @@ impl<'a> Worker<'a> {
     ) -> Self {
         let (incoming, reply) = Default::default();
         let (packet, cache) = (Vec::with_capacity(64), Cache::new(context));
-        Self { packet, incoming, reply, cache, context, model, results, engine, last_command: None }
+        Self {
+            packet,
+            incoming,
+            reply,
+            cache,
+            context,
+            model,
+            results,
+            engine,
+            last_command: None,
+            untimed: 0,
+        }
     }
 
     #[inline]
@@ -48,16 +61,24 @@ impl<'a> Worker<'a> {
             self.packet.extend(Datum::from_bytes(&self.cache.take_detoured()?));
         }
         let sequence = request::sequence(&self.packet);
+        let stamp = request::take_stamp(&mut self.packet);
+        self.engine.stopwatch = Stopwatch::new(stamp.is_some());
         self.answer(sequence);
         if let Some(Command::Run { .. } | Command::Execute { .. } | Command::Repeat { .. }) =
             self.last_command
         {
             monitor.calls.add_one();
             if self.reply.status != Status::Success {
-                monitor.failures.add_one();
+                monitor.count_failure(self.reply.status);
             }
+            self.untimed += 1;
         }
         let rung = self.send(sequence)?;
+        if let (Some(stamp), Some(run)) = (stamp, self.engine.stopwatch.run()) {
+            let calls = std::mem::take(&mut self.untimed);
+            monitor.queue.record(request::stamp_age(stamp, run.start), calls);
+            monitor.compute.record(run.end - run.start, calls);
+        }
         // Unpinned only now, when the client is no longer waiting.
         self.incoming.binding.sources.clear();
         Ok(rung)
@@ -78,6 +99,7 @@ impl<'a> Worker<'a> {
         {
             self.packet.clear();
             self.packet.push(request::run(0, execution, NO_DEADLINE));
+            self.engine.stopwatch = Stopwatch::new(true);
             self.engine.swap_understudy();
             self.answer(0);
             self.engine.swap_understudy();

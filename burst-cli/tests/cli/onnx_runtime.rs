@@ -1,0 +1,68 @@
+//! The ONNX Runtime device. `ONNXRUNTIME_LIBRARY` names the library to test with.
+
+use burst_client::{ModelSource, PrepareOptions, Tensor};
+use burst_importers::testing::OnnxGraph;
+use burst_model::TensorSpec;
+
+use crate::models;
+use crate::shell::{SOCKET, Shell, assert_mentions};
+
+/// An operator that only ONNX Runtime has.
+fn determinant() -> Vec<u8> {
+    let graph = OnnxGraph::new().input(TensorSpec::of::<f32>("x", [1, 2, 2]));
+    graph.node("Det", &["x"], &["y"]).output("y").to_bytes()
+}
+
+#[test]
+fn a_refusal_points_to_it_and_a_missing_library_is_named() {
+    let shell = Shell::new();
+    shell.write("det.onnx", determinant());
+    shell.fails(&format!("serve det.onnx --socket {SOCKET}"), &["Det", "--onnxruntime"]);
+    shell.fails(&format!("serve --onnxruntime ./absent.so --socket {SOCKET}"), &["absent.so"]);
+    shell.fails(&format!("serve --device onnxruntime --socket {SOCKET}"), &["no device"]);
+}
+
+#[test]
+fn it_runs_what_we_refuse_and_opens_no_file() {
+    let Ok(library) = std::env::var("ONNXRUNTIME_LIBRARY") else {
+        return eprintln!("not run: ONNXRUNTIME_LIBRARY is not set");
+    };
+    let shell = Shell::new();
+    shell.fails(
+        &format!("serve --onnxruntime {library} --provider migraphx --socket {SOCKET}"),
+        &["cannot use ONNX Runtime"],
+    );
+
+    shell.write("det.onnx", determinant());
+    let _server = shell.serve(&format!(
+        "det.onnx --onnxruntime {library} --provider CPUExecutionProvider --device onnxruntime"
+    ));
+    let device = shell.connect();
+    assert_eq!(
+        Vec::from_iter(device.list().unwrap().into_iter().map(|info| info.name)),
+        ["onnxruntime", "cpu"]
+    );
+    let matrix = Tensor::new(&[1, 2, 2], &[3f32, 1., 1., 2.]).unwrap();
+    let outputs = device.open("det").unwrap().burst().unwrap().run(&[matrix]).unwrap();
+    assert!((outputs.values::<f32>("y").unwrap()[0] - 5.0).abs() < 1e-5);
+
+    let prepare = |bytes: Vec<u8>| {
+        device.prepare(&ModelSource::bytes(&bytes).unwrap(), &PrepareOptions::default())
+    };
+    let burst = prepare(models::difference_and_sum("a", "b")).unwrap().burst().unwrap();
+    let vector = |len| Tensor::new(&[len], &vec![1f32; len]).unwrap();
+    assert_eq!(
+        burst.run(&[vector(5000), vector(5000)]).unwrap().values::<f32>("sum").unwrap(),
+        [2.0; 5000]
+    );
+    assert_mentions(
+        &burst.run(&[vector(2), vector(3)]).unwrap_err().to_string(),
+        &["ONNX Runtime"],
+    );
+
+    shell.write("weights", [0; 8]);
+    assert_mentions(
+        &prepare(models::with_external_weights("weights")).unwrap_err().to_string(),
+        &["external-data-is-not-supported"],
+    );
+}

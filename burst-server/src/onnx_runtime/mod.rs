@@ -1,0 +1,219 @@
+//! ONNX Runtime as a backend, for models that our executor refuses and for its accelerators.
+
+mod values;
+mod watchdog;
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::Arc;
+
+use burst_model::{Call, DimNames, RunError, Signature};
+use ort::environment::Environment;
+use ort::ep::{self, ExecutionProviderDispatch};
+use ort::logging::LogLevel;
+use ort::session::{RunOptions, Session};
+use parking_lot::Mutex;
+use watchdog::Watchdog;
+
+use crate::{
+    Access, Backend, DeviceInfo, DeviceType, Failure, Format, Invocation, Model, Preference,
+    Runner, Source,
+};
+
+/// Makes every name of an external file fail to open, so that a model reaches no file of the server's.
+const NO_FOLDER: &str = "/dev/null/external-data-is-not-supported";
+
+/// What accelerators' drivers load and open as they go.
+const DRIVER_PATHS: [(&str, Access); 7] = [
+    ("/dev", Access::ReadWrite),
+    ("/etc/ld.so.cache", Access::ReadOnly),
+    ("/lib", Access::ReadOnly),
+    ("/opt", Access::ReadOnly),
+    ("/proc", Access::ReadOnly),
+    ("/sys", Access::ReadOnly),
+    ("/usr", Access::ReadOnly),
+];
+
+/// One of ONNX Runtime's execution providers. It parses from `cuda` or `CUDAExecutionProvider`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Provider {
+    Cpu,
+    Cuda,
+    Dnnl,
+    MiGraphX,
+    OpenVino,
+    TensorRt,
+    Xnnpack,
+}
+
+impl FromStr for Provider {
+    type Err = Failure;
+
+    fn from_str(text: &str) -> Result<Self, Failure> {
+        use Provider::{Cpu, Cuda, Dnnl, MiGraphX, OpenVino, TensorRt, Xnnpack};
+        let all = [Cpu, Cuda, Dnnl, MiGraphX, OpenVino, TensorRt, Xnnpack];
+        let name = text.trim_end_matches("ExecutionProvider");
+        let found =
+            all.into_iter().find(|provider| format!("{provider:?}").eq_ignore_ascii_case(name));
+        found.ok_or_else(|| {
+            Failure::invalid(format!("the execution provider {text:?} is not one of {all:?}"))
+        })
+    }
+}
+
+impl Provider {
+    fn dispatch(self) -> ExecutionProviderDispatch {
+        match self {
+            Self::Cpu => ep::CPU::default().build(),
+            Self::Cuda => ep::CUDA::default().build(),
+            Self::Dnnl => ep::OneDNN::default().build(),
+            Self::MiGraphX => ep::MIGraphX::default().build(),
+            Self::OpenVino => ep::OpenVINO::default().build(),
+            Self::TensorRt => ep::TensorRT::default().build(),
+            Self::Xnnpack => ep::XNNPACK::default().build(),
+        }
+        .error_on_failure()
+    }
+}
+
+/// The device `onnxruntime`. A model runs one call at a time, and must be a single file.
+pub struct OnnxRuntimeBackend {
+    environment: Environment,
+    library: PathBuf,
+    providers: Vec<Provider>,
+    threads: usize,
+    watchdog: Arc<Watchdog>,
+}
+
+impl OnnxRuntimeBackend {
+    /// The name of its device.
+    pub const NAME: &str = "onnxruntime";
+
+    /// Loads the library, version 1.22 or later, and fails if it lacks one of the providers.
+    ///
+    /// Its threads never spin, and its telemetry is turned off. Some builds report as they load,
+    /// before that can take effect: start the process with `ORT_DISABLE_TELEMETRY=1` as well.
+    pub fn load(library: &Path, providers: &[Provider], threads: usize) -> Result<Self, Failure> {
+        let unusable = |error: &dyn std::fmt::Display| {
+            Failure::general(format!("cannot use ONNX Runtime at {library:?}: {error}"))
+        };
+        let builder = ort::init_from(library).map_err(|error| unusable(&error))?;
+        let environment =
+            builder.with_telemetry(false).build().map_err(|error| unusable(&error))?;
+        // Its errors reach the caller; it need not print them too.
+        environment.set_log_level(LogLevel::Fatal);
+        let backend = Self {
+            environment,
+            library: library.into(),
+            providers: providers.into(),
+            threads,
+            watchdog: Arc::default(),
+        };
+        backend.session_builder().map_err(|error| unusable(&error))?;
+        Ok(backend)
+    }
+
+    fn session_builder(&self) -> ort::Result<ort::session::builder::SessionBuilder> {
+        Ok(Session::builder(&self.environment)?
+            .with_log_level(LogLevel::Fatal)?
+            .with_intra_threads(self.threads.max(1))?
+            .with_inter_threads(1)?
+            .with_intra_op_spinning(false)?
+            .with_inter_op_spinning(false)?
+            .with_config_entry("session.model_external_initializers_file_folder_path", NO_FOLDER)?
+            .with_execution_providers(Vec::from_iter(
+                self.providers.iter().map(|provider| provider.dispatch()),
+            ))?)
+    }
+
+    fn uses_only_the_cpu(&self) -> bool {
+        self.providers.iter().all(|provider| matches!(provider, Provider::Cpu | Provider::Xnnpack))
+    }
+}
+
+impl Backend for OnnxRuntimeBackend {
+    fn describe(&self) -> DeviceInfo {
+        let device_type =
+            if self.uses_only_the_cpu() { DeviceType::Cpu } else { DeviceType::Other };
+        DeviceInfo {
+            name: Self::NAME.into(),
+            version: ort::info().into(),
+            device_type,
+            ..DeviceInfo::default()
+        }
+    }
+
+    fn prepare(&self, source: Source<'_>, _: Preference) -> Result<Arc<dyn Model>, Failure> {
+        if source.format != Format::File {
+            return Err(Failure::invalid("unsupported model: ONNX Runtime takes only ONNX files"));
+        }
+        let session =
+            self.session_builder().and_then(|mut builder| builder.commit_from_memory(source.bytes));
+        let session = session.map_err(|error| {
+            Failure::invalid(format!("ONNX Runtime refuses the model: {error}"))
+        })?;
+        let (inputs, input_names) =
+            session.inputs().iter().map(values::declared).collect::<Result<_, _>>()?;
+        let (outputs, output_names) =
+            session.outputs().iter().map(values::declared).collect::<Result<_, _>>()?;
+        let dim_names = DimNames { inputs: input_names, outputs: output_names };
+        let signature = Signature { inputs, outputs, stateful: false, dim_names };
+        let watchdog = Arc::clone(&self.watchdog);
+        Ok(Arc::new(Arc::new(Prepared { signature, session: Mutex::new(session), watchdog })))
+    }
+
+    fn needed_paths(&self) -> Vec<(PathBuf, Access)> {
+        if self.uses_only_the_cpu() {
+            return Vec::new();
+        }
+        let beside_library = self.library.parent().map(|folder| (folder.into(), Access::ReadOnly));
+        DRIVER_PATHS
+            .map(|(path, access)| (path.into(), access))
+            .into_iter()
+            .chain(beside_library)
+            .collect()
+    }
+}
+
+struct Prepared {
+    signature: Signature,
+    session: Mutex<Session>,
+    watchdog: Arc<Watchdog>,
+}
+
+impl Model for Arc<Prepared> {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn runner(&self) -> Result<Box<dyn Runner>, Failure> {
+        Ok(Box::new(Arc::clone(self)))
+    }
+}
+
+impl Runner for Arc<Prepared> {
+    fn run(&mut self, call: &Invocation<'_>) -> Result<(), RunError> {
+        let failed = |error: ort::Error| {
+            call.checkpoint().err().unwrap_or(RunError::Failed(format!("ONNX Runtime: {error}")))
+        };
+        let mut inputs = Vec::new();
+        for (index, spec) in self.signature.inputs.iter().enumerate() {
+            if let Some(input) = call.input(index) {
+                inputs.push((&*spec.name, values::copy_in(spec.dtype, input).map_err(failed)?));
+            }
+        }
+        let options = Arc::new(RunOptions::new().map_err(failed)?);
+        let mut session =
+            self.session.try_lock_for(call.time_left()).ok_or(RunError::DeadlineMissed)?;
+        call.checkpoint()?;
+        self.watchdog.watch(&options, call.deadline)?;
+        let outputs = session.run_with_options(inputs, &options).map_err(failed)?;
+
+        let copy = |(index, spec): (usize, &burst_model::TensorSpec)| {
+            values::copy_out(outputs.get(&spec.name), spec, call, index)
+        };
+        // Every output is tried, so that the caller hears of all that are too small.
+        self.signature.outputs.iter().enumerate().map(copy).fold(Ok(()), Result::and)
+    }
+}

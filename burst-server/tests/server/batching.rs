@@ -1,0 +1,129 @@
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use burst_client::{Burst, Error, Request, Tensor};
+use burst_server::{BatchOptions, Batched, Function, RunError, Shape, TensorSpec};
+
+use crate::Running;
+
+/// Long enough that a call which waited for it would miss the deadlines used here.
+const LONG: Duration = Duration::from_secs(600);
+const PATIENT: Duration = Duration::from_secs(20);
+
+type Sizes = Arc<Mutex<Vec<usize>>>;
+
+/// Serves row sums, refuses negative numbers, and notes how many rows each run had.
+fn serve(max_size: usize, max_delay: Duration) -> (Running, Sizes) {
+    let (running, sizes) = (Running::new(), Sizes::default());
+    let seen = Arc::clone(&sizes);
+    let open = |name, rank| [TensorSpec::of::<i32>(name, Shape::from_iter(vec![None; rank]))];
+    let sums = Function::new(open("rows", 2), open("sums", 1), move |call| {
+        let (&[rows, width], values) = (call.dims(0), call.read::<i32>(0)?.to_vec()) else {
+            unreachable!()
+        };
+        seen.lock().unwrap().push(rows);
+        if values.iter().any(|&value| value < 0) {
+            return Err(RunError::InvalidArgument("a negative number".into()));
+        }
+        let sums = Vec::from_iter(values.chunks(width).map(|row| row.iter().sum::<i32>()));
+        call.write_shaped::<i32>(0, &[rows])?.copy_from(&sums[..]);
+        Ok(())
+    });
+    running
+        .server
+        .add_model("sums", Batched::new(sums, BatchOptions { max_size, max_delay }).unwrap());
+    (running, sizes)
+}
+
+fn sums(burst: &Burst, dims: [usize; 2], first: i32, timeout: Duration) -> Result<Vec<i32>, Error> {
+    let values = Vec::from_iter((first..).take(dims[0] * dims[1]));
+    let input = Tensor::new(&dims, &values).unwrap();
+    let sums =
+        burst.execute(Request::new().input(&input).timeout(timeout))?.values::<i32>(0)?.to_vec();
+    assert!(values.chunks(dims[1]).map(|row| row.iter().sum::<i32>()).eq(sums.iter().copied()));
+    Ok(sums)
+}
+
+fn open(running: &Running) -> Burst {
+    running.connect().open("sums").unwrap().burst().unwrap()
+}
+
+/// Bursts that the batcher has seen lately, so that it expects them all.
+fn regulars(running: &Running, count: usize) -> Vec<Burst> {
+    let bursts = Vec::from_iter((0..count).map(|_| open(running)));
+    // Too many rows to be batched, so these calls wait for nobody.
+    bursts.iter().for_each(|burst| drop(sums(burst, [100, 1], 0, PATIENT).unwrap()));
+    bursts
+}
+
+#[test]
+fn a_lone_client_never_waits() {
+    let (running, sizes) = serve(8, LONG);
+    let burst = open(&running);
+    for first in 0..100 {
+        sums(&burst, [1, 3], first, Duration::from_secs(10)).unwrap();
+    }
+    assert_eq!(*sizes.lock().unwrap(), [1; 100]);
+}
+
+#[test]
+fn clients_share_one_run_and_get_their_own_rows() {
+    let (running, sizes) = serve(16, LONG);
+    let bursts = regulars(&running, 4);
+    thread::scope(|scope| {
+        for (index, burst) in bursts.iter().enumerate() {
+            scope.spawn(move || {
+                (0..5).for_each(|call| {
+                    drop(sums(burst, [index + 1, 3], index as i32 * 100 + call, PATIENT).unwrap())
+                })
+            });
+        }
+    });
+    assert_eq!(sizes.lock().unwrap()[4..], [1 + 2 + 3 + 4; 5]);
+}
+
+#[test]
+fn batches_respect_the_size_and_the_other_dimensions() {
+    let (running, sizes) = serve(5, Duration::from_millis(2));
+    thread::scope(|scope| {
+        for index in 0..8 {
+            let burst = open(&running);
+            scope.spawn(move || {
+                (0..100)
+                    .for_each(|call| drop(sums(&burst, [2, 2 + index % 2], call, PATIENT).unwrap()))
+            });
+        }
+    });
+    let sizes = sizes.lock().unwrap();
+    assert_eq!((sizes.iter().max(), sizes.iter().sum()), (Some(&4), 8 * 100 * 2));
+}
+
+#[test]
+fn a_bad_request_fails_alone() {
+    let (running, sizes) = serve(16, LONG);
+    let bursts = regulars(&running, 3);
+    let outcomes = thread::scope(|scope| {
+        let calls = [0, 1, 2].map(|index| {
+            let burst = &bursts[index];
+            scope.spawn(move || sums(burst, [1, 2], index as i32 - 1, PATIENT))
+        });
+        calls.map(|call| call.join().unwrap().map_err(|error| error.to_string()))
+    });
+    assert_eq!(outcomes, [Err("a negative number".into()), Ok(vec![1]), Ok(vec![3])]);
+    assert_eq!(sizes.lock().unwrap()[3..], [3, 1, 1, 1]);
+}
+
+#[test]
+fn a_deadline_cuts_the_wait_for_absent_clients_short() {
+    let (running, _) = serve(16, LONG);
+    let bursts = regulars(&running, 2);
+    sums(&bursts[0], [1, 2], 0, Duration::from_secs(2)).unwrap();
+}
+
+#[test]
+fn a_fixed_leading_dimension_is_refused_by_name() {
+    let fixed = Function::new([TensorSpec::of::<f32>("image", [1, 4])], [], |_| Ok(()));
+    let refusal = Batched::new(fixed, BatchOptions::default()).err().unwrap();
+    assert!(refusal.message.contains("\"image\" f32[1,4]"), "{refusal}");
+}

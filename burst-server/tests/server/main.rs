@@ -1,0 +1,34 @@
+//! What the server library adds around a model: batching, replacement and metrics.
+
+mod batching;
+mod catalogue;
+mod metrics;
+
+use burst_client::Device;
+use burst_server::{Config, Server};
+use tempfile::TempDir;
+
+/// A server that listens on a socket of its own until it is dropped.
+struct Running {
+    server: Server,
+    folder: TempDir,
+}
+
+impl Running {
+    fn new() -> Self {
+        let (server, folder) = (Server::new(Config::default()), tempfile::tempdir().unwrap());
+        let listener = server.listen(folder.path().join("socket")).unwrap();
+        std::thread::spawn(|| listener.run());
+        Self { server, folder }
+    }
+
+    fn connect(&self) -> Device {
+        Device::connect(self.folder.path().join("socket")).unwrap()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.server.stop();
+    }
+}
