@@ -29,6 +29,12 @@ def conv(g: Graph, d: Dice, x: Tensor) -> Tensor:
     return g.add("CONV_2D", operands, options("Conv2D", **steps))
 
 
+def grouped_conv(g: Graph, d: Dice, x: Tensor) -> Tensor:
+    (kernel, steps), groups = window(d, x, True), d.divisor(x.shape[-1])
+    weights = d.weights(2 * groups, *kernel, x.shape[3] // groups)
+    return g.add("CONV_2D", [x, weights, d.normal(2 * groups)], options("Conv2D", **steps))
+
+
 def depthwise(g: Graph, d: Dice, x: Tensor) -> Tensor:
     (kernel, steps), times = window(d, x, True), d.pick([1, 1, 2, 3])
     channels = x.shape[3] * times
@@ -148,6 +154,65 @@ def stepped(g: Graph, d: Dice, x: Tensor) -> Tensor:
     return g.add("SELECT_V2", [mask, x, other])
 
 
+def rare(g: Graph, d: Dice, x: Tensor) -> Tensor:
+    """Operators that converted models seldom hold. Some have jumps."""
+    rows = x.shape[0]
+
+    def typed(dtype: str, name: str, operands: list[Operand], settings: Any = None) -> Tensor:
+        return g.add_many(name, operands, settings, [dtype])[0]
+
+    def shaped() -> Tensor:
+        filled = g.add(
+            "FILL", [typed("int32", "SHAPE", [x], options("Shape", outType=2)), d.normal()]
+        )
+        steps = typed("int32", "RANGE", [0, typed("int32", "RANK", [x]), x.rank])
+        return g.add("ATAN2", [x, g.add("ADD", [filled, g.add("CAST", [steps])], options("Add"))])
+
+    def logical() -> Tensor:
+        masks = [typed("bool", "LESS", [x, d.normal()]) for _ in range(2)]
+        mask = typed(
+            "bool",
+            d.pick(["LOGICAL_AND", "LOGICAL_OR"]),
+            [masks[0], typed("bool", "LOGICAL_NOT", [masks[1]])],
+        )
+        by_row = typed(
+            "bool",
+            d.pick(["REDUCE_ANY", "REDUCE_ALL"]),
+            [mask, list(range(1, x.rank))],
+            options("Reducer"),
+        )
+        return g.add("SELECT", [by_row, x, g.add("NEG", [x])])
+
+    def lookup() -> Tensor:
+        operands: list[Operand] = [d.several(4, 0, 2 * rows), list(range(0, 2 * rows, 2)), x]
+        return g.add_many("HASHTABLE_LOOKUP", operands, None, ["float32", "uint8"])[0]
+
+    def projection() -> Tensor:
+        settings = options("LSHProjection", type=d.between(1, 2))
+        return g.add(
+            "CAST",
+            [typed("int32", "LSH_PROJECTION", [d.normal(3, 3), x, d.normal(rows)], settings)],
+        )
+
+    def volume() -> Tensor:
+        require(x.rank == 4)
+        settings = options("Conv3D", strideD=1, strideH=2, strideW=1, dilationWFactor=2)
+        taps = d.normal(2, 3, 2, x.shape[3], 1, scale=0.1)
+        y = g.add("CONV_3D", [g.move("EXPAND_DIMS", [x, 0]), taps, d.normal(1)], settings)
+        return g.move("SQUEEZE", [y], options("Squeeze", squeezeDims=[0]))
+
+    choices: list[Callable[[], Tensor]] = [
+        *[shaped, logical, lookup, projection, volume],
+        lambda: g.add("EMBEDDING_LOOKUP", [d.several(4, 0, rows - 1), x]),
+        lambda: g.add(
+            "SCATTER_ND", [d.indices([rows, 1], 0, 2).astype("i4"), x, [3, *x.shape[1:]]]
+        ),
+        lambda: g.add("POW", [d.positive(), x]),
+        lambda: g.add("REDUCE_PROD", [g.add("TANH", [x]), [0]], options("Reducer")),
+    ]
+    return d.pick(choices)()
+
+
 def strided_slice(g: Graph, d: Dice, x: Tensor) -> Tensor:
     """Each entry is a range, a position, a new axis or, once, an ellipsis."""
     masks = dict.fromkeys(["begin", "end", "ellipsis", "newAxis", "shrinkAxis"], 0)
@@ -256,7 +321,16 @@ MOVES.append(lambda g, d, x: resize(g, d, x, "NearestNeighbor"))
 ANY: list[Step] = [
     *LAYERS,
     *MOVES,
-    *[batch_matmul, float_unary, float_binary, local_norm, cumsum, recurrent, recurrent],
+    *[
+        grouped_conv,
+        batch_matmul,
+        float_unary,
+        float_binary,
+        local_norm,
+        cumsum,
+        recurrent,
+        recurrent,
+    ],
     lambda g, d, x: pool(g, d, x, ("L2",)),
     lambda g, d, x: mean(g, d, x, ("REDUCE_MAX", "REDUCE_MIN")),
 ]
@@ -280,7 +354,10 @@ def write(folder: Path, d: Dice) -> None:
     samples = [d.normal(*shape) for _ in range(3)]
     g = Graph(samples[0])
     # Rounding differences grow from layer to layer, so a quantised graph has only one.
-    plans = {"float": [[*ANY, stepped, stepped], *[ANY] * d.between(0, 4)], "dynamic": [WEIGHTED]}
+    plans = {
+        "float": [[*ANY, *[stepped, rare] * 3], *[ANY] * d.between(0, 4)],
+        "dynamic": [WEIGHTED],
+    }
     y = g.inputs[0]
     for steps in plans.get(form, [MOVES] * d.between(0, 1) + [LAYERS] + [MOVES] * d.between(0, 1)):
         y = grown(g, d, y, steps)

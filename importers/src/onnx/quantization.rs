@@ -122,8 +122,7 @@ impl Parameters {
     }
 
     fn quantize(&self, n: &mut Node, x: &Laid, dtype: DataType) -> Result<Laid> {
-        let range = dtype.integer_range().filter(|_| dtype.size() <= 2 && dtype.is_integer());
-        let range = range.ok_or_else(|| unsupported!("quantising to {dtype}"))?;
+        refuse_if!(dtype.size() > 2 || !dtype.is_integer(), "quantising to {dtype}");
         let real = if n.dtype(x.id).is_float() { x.id } else { n.cast(x.id, DataType::F32)? };
         if let Some(quantization) = self.attached(n, x)? {
             let output = typed(dtype, Some(quantization));
@@ -142,8 +141,8 @@ impl Parameters {
         if let Some(zero) = self.zero_point {
             stored = emit!(n, Add, stored, self.spread(n, zero, x, DataType::F32)?)?;
         }
-        let stored =
-            emit!(n, Clamp { min: *range.start() as f32, max: *range.end() as f32 }, stored)?;
+        let saturating = Quantization::PerTensor { scale: 1.0, zero_point: 0 };
+        let stored = n.convert(stored, dtype, Some(saturating))?;
         Ok(x.with(n.cast(stored, dtype)?))
     }
 }

@@ -1,6 +1,6 @@
 //! The custom operator that ends an SSD.
 
-use burst_model::op::{Detection, DetectionPostprocess};
+use burst_model::op::{Binary, Detection, DetectionPostprocess};
 use burst_model::{GraphBuilder, Op, ValueId};
 
 use super::flexbuffer::Numbers;
@@ -35,11 +35,15 @@ pub fn postprocess(g: &mut GraphBuilder, op: &mut Operation) -> Result<Vec<Value
         first_label: 0,
         keep_ties: true,
     };
+    let per_box = if settings.regular { 1 } else { settings.classes_per_detection };
+    refuse_if!(per_box > classes, "it reports more classes for a box than there are");
     let inputs = [g.real(scores)?, g.real(deltas)?, g.real(anchors)?];
     let results = g.node(Op::Detection(Detection::Postprocess(settings)), &inputs)?;
+    // TFLite counts boxes, however many classes it reports for each.
+    let count = emit!(g, Binary::Div, results[3], per_box as f64)?;
     // Converters leave the types of these outputs at whatever the rest of the model has.
     for output in &mut op.outputs {
         (output.dtype, output.quantization) = (burst_model::DataType::F32, None);
     }
-    Ok(vec![results[1], results[2], results[0], results[3]])
+    Ok(vec![results[1], results[2], results[0], count])
 }

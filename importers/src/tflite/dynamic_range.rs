@@ -7,7 +7,7 @@
 use burst_model::op::Binary::{Add, Div, Max, Min, Mul, Sub};
 use burst_model::op::Compare::Equal;
 use burst_model::op::Reduce;
-use burst_model::op::Unary::{Abs, Clamp, Floor, Sign};
+use burst_model::op::Unary::{Abs, Clamp, Floor};
 use burst_model::{DataType, GraphBuilder, Op, Quantization, Tensor, ValueId};
 
 use crate::build::Build;
@@ -85,5 +85,7 @@ fn by_bounds(g: &mut GraphBuilder, x: ValueId, axes: Vec<i64>) -> Result<(ValueI
 /// Rounds to nearest, with ties away from zero.
 fn round_away(g: &mut GraphBuilder, x: ValueId) -> Result<ValueId> {
     let magnitude = emit!(g, Floor, emit!(g, Add, emit!(g, Abs, x)?, 0.5)?)?;
-    emit!(g, Mul, magnitude, emit!(g, Sign, x)?)
+    // This is the sign wherever the magnitude is not zero, and vectorises better.
+    let sign = emit!(g, Clamp { min: -1.0, max: 1.0 }, emit!(g, Add, x, x)?)?;
+    emit!(g, Mul, magnitude, sign)
 }

@@ -72,7 +72,7 @@ fn samples() -> Vec<Vec<u8>> {
         tflite::accumulator,
         tflite::doubling_rnn,
         tflite::control_flow,
-        tflite::detector,
+        || tflite::detector(1.),
     ];
     graphs.iter().map(OnnxGraph::to_bytes).chain(models.map(|model| model())).collect()
 }

@@ -229,7 +229,7 @@ fn flexbuffer(entries: &[(&str, f32)]) -> Vec<u8> {
     bytes
 }
 
-pub fn detector() -> Vec<u8> {
+pub fn detector(classes_per_box: f32) -> Vec<u8> {
     let mut model = TfliteModel::new();
     let scores = model.input(float("scores", [1, 3, 3]));
     let deltas = model.constant(&floats(&[1, 3, 4], &[0.; 12]));
@@ -238,7 +238,7 @@ pub fn detector() -> Vec<u8> {
     let outputs = ["boxes", "classes", "scores", "count"].map(|name| model.output(float(name, [])));
     let options = flexbuffer(&[
         ("h_scale", 5.),
-        ("max_classes_per_detection", 1.),
+        ("max_classes_per_detection", classes_per_box),
         ("max_detections", 3.),
         ("nms_iou_threshold", 0.5),
         ("nms_score_threshold", 0.1),
@@ -256,9 +256,13 @@ pub fn detector() -> Vec<u8> {
 #[test]
 fn detection_skips_the_background_and_suppresses_overlaps() {
     let scores = floats(&[1, 3, 3], &[1., 0.75, 0., 1., 0.5, 0., 1., 0., 0.875]);
-    let outputs = run(&detector(), [scores]);
+    let outputs = run(&detector(1.), [scores.clone()]);
     assert_close(&outputs[0], &[1, 3, 4], &[8., 7., 10., 11., 0., 0., 2., 2., 0., 0., 0., 0.]);
     assert_close(&outputs[1], &[1, 3], &[1., 0., 0.]);
     assert_close(&outputs[2], &[1, 3], &[0.875, 0.75, 0.]);
+    assert_close(&outputs[3], &[1], &[2.]);
+
+    let outputs = run(&detector(2.), [scores]);
+    assert_close(&outputs[1], &[1, 6], &[1., 0., 0., 1., 0., 0.]);
     assert_close(&outputs[3], &[1], &[2.]);
 }

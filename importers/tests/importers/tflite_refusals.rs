@@ -149,3 +149,18 @@ fn options_must_be_the_operators_own() {
     model.operator("SOFTMAX", &[0], &[y]).options(11, []);
     assert_says(&malformed(&model.to_bytes()), "operation 0 (SOFTMAX): its options are those of");
 }
+
+#[test]
+fn an_initializer_shares_no_subgraph_with_the_main_graph() {
+    let mut model = TfliteModel::new();
+    let flag = || TensorSpec::new("", DataType::Bool, [1]);
+    model.operator("CALL_ONCE", &[], &[]).options(103, [(0, Int(1))]);
+    for _ in 0..2 {
+        let (x, y) = (model.constant_as(flag(), &[1]), model.output(flag()));
+        model.operator("IF", &[x, x], &[y]).options(92, [(0, Int(2)), (1, Int(2))]);
+        model.next_subgraph();
+    }
+    let (x, y) = (model.input(flag()), model.output(flag()));
+    model.operator("LOGICAL_NOT", &[x], &[y]);
+    assert_eq!(crate::run(&model.to_bytes(), [])[0].bytes(), [0]);
+}
