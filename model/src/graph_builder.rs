@@ -6,8 +6,8 @@ use crate::error::{Result, ensure, invalid};
 use crate::infer::{Operand, infer, reconcile};
 use crate::validate::{check_output_count, check_value};
 use crate::{
-    DataType, Graph, Node, Op, Quantization, Shape, Source, State, Subgraph, SubgraphId, Tensor,
-    TensorSpec, Value, ValueId,
+    DataType, DimNames, Graph, Node, Op, Quantization, Shape, Source, State, Subgraph, SubgraphId,
+    Tensor, TensorSpec, Value, ValueId,
 };
 
 /// What importers lower into. Ids belong to the subgraph that was open when they were made; a
@@ -37,6 +37,11 @@ impl GraphBuilder {
     /// Starts an empty graph.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Records what the model's author calls the dimensions of its inputs and outputs.
+    pub fn name_dims(&mut self, names: DimNames) {
+        self.graph.dim_names = names;
     }
 
     /// Names the operation that the next nodes and errors come from.

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use burst_model::{DataType, GraphBuilder, MAX_NESTING, ValueId};
+use burst_model::{DataType, DimNames, GraphBuilder, MAX_NESTING, ValueId};
 
 use super::layout::Laid;
 use super::node::Node;
@@ -48,6 +48,10 @@ impl<'a, 'b, 'e> Scope<'a, 'b, 'e> {
             let declared = tensors::declared(input).and_then(|spec| Ok(self.g.input(spec)?));
             self.define(&input.name, declared)?;
         }
+        self.g.name_dims(DimNames {
+            inputs: inputs.clone().map(tensors::dim_names).collect(),
+            outputs: graph.output.iter().map(tensors::dim_names).collect(),
+        });
         let answers = self.lower_nodes(graph)?;
         if !answers.any_refused() {
             inputs.clone().try_for_each(|input| self.read(&input.name).map(drop))?;

@@ -52,6 +52,13 @@ pub fn declared(info: &ValueInfo) -> Result<TensorSpec> {
     Ok(TensorSpec::new(&info.name, element_type(tensor.elem_type)?, shape))
 }
 
+/// The symbol of each dimension, or an empty text.
+pub fn dim_names(info: &ValueInfo) -> Vec<String> {
+    let shape = info.r#type.as_ref().and_then(|kind| kind.tensor_type.as_ref()?.shape.as_ref());
+    let dims = shape.iter().flat_map(|shape| &shape.dim).take(MAX_RANK);
+    dims.map(|dim| dim.dim_param.clone().unwrap_or_default()).collect()
+}
+
 fn check_rank(rank: usize) -> Result<()> {
     refuse_if!(rank > MAX_RANK, "rank {rank} is above the limit of {MAX_RANK}");
     Ok(())

@@ -39,7 +39,10 @@ impl OnnxGraph {
 
     /// Adds an input. Unknown dimensions are symbolic.
     pub fn input(mut self, spec: TensorSpec) -> Self {
-        let dimension = |dim: &Option<usize>| Dimension { dim_value: dim.map(|size| size as i64) };
+        let dimension = |dim: &Option<usize>| Dimension {
+            dim_value: dim.map(|size| size as i64),
+            dim_param: None,
+        };
         let shape =
             spec.shape.dims().map(|dims| ShapeProto { dim: dims.iter().map(dimension).collect() });
         let tensor_type = Some(TensorType { elem_type: code(spec.dtype), shape });
