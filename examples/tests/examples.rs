@@ -1,0 +1,23 @@
+//! Every example runs, and prints the right answer.
+
+use std::process::Command;
+
+macro_rules! prints {
+    ($($example:ident: $expected:expr;)*) => {$(
+        #[test]
+        fn $example() {
+            let output = Command::new(env!(concat!("CARGO_BIN_EXE_", stringify!($example)))).output().unwrap();
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            assert_eq!(String::from_utf8_lossy(&output.stdout), $expected);
+        }
+    )*};
+}
+
+prints! {
+    build_and_run: "scores: [0.27, 0.73]\n";
+    camera_loop: "frame 0: [1.0, 0.0, 0.0, 0.0]\nframe 1: [0.0, 1.0, 0.0, 0.0]\n\
+                  frame 2: [0.0, 0.0, 1.0, 0.0]\nframe 3: [0.0, 0.0, 0.0, 1.0]\n";
+    chained_models: "loudness: [2.5]\n";
+    own_backend: "2x^2 - 1 on polynomials: [-1.0, 1.0, 7.0]\n";
+    queue_alone: "totals: [499500.0, 999000.0]\n";
+}
