@@ -1,15 +1,17 @@
-//! Plays servers and clients for the system tests, and runs the soak test.
+//! Plays servers and clients for the system tests, runs the soak test, and seeds the fuzzers.
 //!
 //! ```text
 //! burst-test-helper serve SOCKET [NAME=VALUE...]
 //! burst-test-helper serve-private
 //! burst-test-helper client SOCKET ROLE [NUMBER]
 //! burst-test-helper soak SECONDS CLIENTS
+//! burst-test-helper seeds CORPUS [MODEL_FILE | CASES.jsonl.gz]...
 //! ```
 
 mod allocations;
 mod clients;
 mod realtime;
+mod seeds;
 mod serve;
 mod soak;
 mod system;
@@ -28,7 +30,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             }
         }
         ["soak", seconds, clients] => soak::run(seconds.parse()?, clients.parse()?),
-        _ => return Err("usage: burst-test-helper soak SECONDS CLIENTS".into()),
+        ["seeds", corpus, ref files @ ..] => seeds::write(Path::new(corpus), files)?,
+        _ => return Err("usage: soak SECONDS CLIENTS | seeds CORPUS [FILE...]".into()),
     }
     Ok(())
 }
