@@ -157,7 +157,12 @@ impl Kernel for Convolution {
                 chunk.len * width.output,
                 left,
             );
-            self.product.multiply(&Matrices { starts: Some(&self.starts), ..matrices });
+            let lookahead = self.frame.lookahead(memory, &operands[1], chunk);
+            self.product.multiply(&Matrices {
+                starts: Some(&self.starts),
+                lookahead: lookahead.as_ref(),
+                ..matrices
+            });
         }
     }
 

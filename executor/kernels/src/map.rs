@@ -16,6 +16,7 @@ pub enum Curve {
     Clamp(f32, f32),
     Abs,
     Negate,
+    Sign,
     Sqrt,
     ReciprocalSqrt,
     Reciprocal,
@@ -246,6 +247,9 @@ fn apply<S: Simd>(s: S, curve: Curve, out: ViewMut<u8>, input: View<u8>, end: us
         Curve::Clamp(low, high) => map!(|x| s.clamp(x, low, high)),
         Curve::Abs => map!(|x| math::abs(s, x)),
         Curve::Negate => map!(|x| math::negate(s, x)),
+        Curve::Sign => {
+            map!(|x| s.if_less(s.zero(), x, s.splat(1.0), s.if_less(x, s.zero(), s.splat(-1.0), x)))
+        }
         Curve::Sqrt => map!(|x| s.sqrt(x)),
         Curve::ReciprocalSqrt => map!(|x| s.div(s.splat(1.0), s.sqrt(x))),
         Curve::Reciprocal => map!(|x| s.div(s.splat(1.0), x)),

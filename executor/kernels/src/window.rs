@@ -6,6 +6,7 @@ use burst_view::{View, ViewMut};
 
 use crate::copy::copy_bytes;
 use crate::memory::{Memory, Operand, SLACK};
+use crate::product::Lookahead;
 use crate::simd::{Isa, Simd, with_simd};
 
 /// How a window moves along one axis. Padding after the image is whatever the last window needs.
@@ -162,6 +163,25 @@ impl Frame {
         let stage = memory.write(&operands[operands.len() - 1], 0);
         with_simd!(self.isa, |s| self.stage(s, memory.readable(input), input, chunk, stage));
         *stage
+    }
+
+    /// The rows that the chunk after this one adds, if they are the caller's: those are in another
+    /// core's cache.
+    #[inline]
+    pub(crate) fn lookahead(
+        &self,
+        memory: &Memory,
+        input: &Operand,
+        chunk: Chunk,
+    ) -> Option<Lookahead> {
+        let Geometry { height, width, channels } = self.geometry;
+        let y = (chunk.y * height.stride + height.covered(chunk.len)).saturating_sub(height.before);
+        (self.storage.foreign && y < height.input).then(|| Lookahead {
+            start: memory.read(input, chunk.image_row + y).as_ptr(),
+            per_row: (height.stride * input.stride).div_ceil(width.output),
+            planes: if self.storage.planes.is_some() { channels } else { 1 },
+            plane_stride: self.storage.planes.unwrap_or(0),
+        })
     }
 
     #[inline(always)]

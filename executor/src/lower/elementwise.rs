@@ -26,6 +26,7 @@ pub(super) fn unary(draft: &mut Draft, site: &Site, function: Unary) -> Option<L
         Unary::Clamp { min, max } if !min.is_nan() && !max.is_nan() => Curve::Clamp(min, max),
         Unary::Abs => Curve::Abs,
         Unary::Neg => Curve::Negate,
+        Unary::Sign => Curve::Sign,
         Unary::Sqrt => Curve::Sqrt,
         Unary::Rsqrt => Curve::ReciprocalSqrt,
         Unary::Reciprocal => Curve::Reciprocal,

@@ -139,18 +139,25 @@ impl FilterView {
         self.gather(self.tensor.bytes(), |channel| self.centring(channel))
     }
 
-    /// Packs the weights as floats for this usage or else as integers, or finds them packed.
-    pub fn pack(&self, draft: &Draft, shape: FilterShape, usage: Option<Usage>) -> Arc<Filter> {
+    /// Packs the weights, or finds them packed.
+    pub fn pack(
+        &self,
+        draft: &Draft,
+        shape: FilterShape,
+        integers: bool,
+        usage: Usage,
+    ) -> Arc<Filter> {
         let form = vec![
-            usage.map_or(usize::MAX, |usage| usage as usize),
+            usage as usize,
+            integers.into(),
             shape.columns,
             shape.runs,
             shape.run,
             shape.groups,
         ];
-        self.cached(draft, form, || match usage {
-            Some(usage) => Filter::floats(draft.isa, shape, &self.floats(), usage),
-            None => Filter::integers(draft.isa, shape, &self.integers()),
+        self.cached(draft, form, || match integers {
+            true => Filter::integers(draft.isa, shape, &self.integers(), usage),
+            false => Filter::floats(draft.isa, shape, &self.floats(), usage),
         })
     }
 

@@ -5,49 +5,56 @@ use std::sync::Arc;
 use burst_kernels::{Memory, Operand};
 use burst_model::infer::SliceRange;
 use burst_model::op::Axis;
-use burst_model::{Call, DataType, RunError, Source, View};
+use burst_model::{Call, DataType, RunError, Source, Tensor, View};
 
 use super::Site;
-use crate::plan::{Draft, Layout, Recipe, Routine, Work};
+use crate::plan::{Draft, Layout, Recipe, Routine, Slot, Work};
 use crate::reference::blame;
 
 pub(super) fn gather(draft: &mut Draft, site: &Site, axis: Axis, wrap: bool) -> Option<Layout> {
-    let (x, axis) = (site.layout(draft, 0)?, site.axis(axis)?);
-    let size = x.dims[axis];
+    let (dims, axis) = (site.input_dims(0)?, site.axis(axis)?);
+    let size = dims[axis];
     if let Some(range) = site.list(1).and_then(|indices| progression(&indices, size, wrap)) {
+        let x = site.layout(draft, 0)?;
         return Some(draft.reshape(&x.sliced(axis, range), site.dims()));
     }
     let indices = site
         .layout(draft, 1)
         .filter(|indices| matches!(indices.dtype, DataType::I32 | DataType::I64))?;
-    Some(gather_layouts(draft, &x, &indices, axis, wrap, site.dims(), &site.node.source))
+    // A table may be most of a model, so it is read where it is, unless its bytes need flipping.
+    let table = site.known(0).filter(|table| table.dtype() != DataType::I8);
+    let x = match table {
+        Some(table) => Slot::Known(table.clone()),
+        None => Slot::Live(site.layout(draft, 0)?),
+    };
+    Some(gather_from(draft, x, &indices, (axis, wrap), site.dims(), &site.node.source))
 }
 
-pub(super) fn gather_layouts(
+pub(super) fn gather_from(
     draft: &mut Draft,
-    x: &Layout,
+    x: Slot,
     indices: &Layout,
-    axis: usize,
-    wrap: bool,
+    (axis, wrap): (usize, bool),
     dims: &[usize],
     source: &Source,
 ) -> Layout {
-    let (x, indices) = (draft.dense(x), draft.dense(indices));
-    let (outer, size) = (x.dims[..axis].iter().product(), x.dims[axis]);
-    let (count, wide) = (indices.len(), indices.dtype == DataType::I64);
-    let routine = Gather {
-        outer,
-        size,
-        slice: x.bytes() / outer / size,
-        count,
-        wide,
-        wrap,
-        source: source.clone(),
+    let (outer, size) = (x.dims()[..axis].iter().product(), x.dims()[axis]);
+    let (inner, mut inputs) =
+        (x.dims()[axis + 1..].iter().product::<usize>(), vec![draft.dense(indices)]);
+    let (dtype, table) = match x {
+        Slot::Known(table) => (table.dtype(), Some(table)),
+        Slot::Live(x) => {
+            inputs.push(draft.dense(&x));
+            (x.dtype, None)
+        }
     };
+    let (count, wide, slice) =
+        (indices.len(), indices.dtype == DataType::I64, inner * dtype.size());
+    let routine = Gather { table, outer, size, slice, count, wide, wrap, source: source.clone() };
     draft.compute(
         Work::Settled(Recipe::routine("gather", Arc::new(routine), 3)),
-        vec![x.clone(), indices],
-        x.dtype,
+        inputs,
+        dtype,
         dims,
     )
 }
@@ -70,9 +77,11 @@ fn progression(indices: &[i64], size: usize, wrap: bool) -> Option<SliceRange> {
     })
 }
 
-/// Copies `count` of the `size` slices of each of `outer` blocks.
+/// Copies `count` of the `size` slices of each of `outer` blocks. Inputs: the indices, then the data.
 #[derive(Debug)]
 struct Gather {
+    /// The data, if it is constant.
+    table: Option<Arc<Tensor>>,
     outer: usize,
     size: usize,
     slice: usize,
@@ -104,12 +113,14 @@ impl Gather {
 impl Routine for Gather {
     fn run(&self, memory: &Memory, operands: &[Operand], _: &dyn Call) -> Result<(), RunError> {
         let (out, indices, slice) =
-            (memory.write(&operands[0], 0), memory.read(&operands[2], 0), self.slice);
+            (memory.write(&operands[0], 0), memory.read(&operands[1], 0), self.slice);
+        let data = self
+            .table
+            .as_ref()
+            .map_or_else(|| memory.read(&operands[2], 0), |table| table.bytes().into());
         for block in 0..self.outer {
-            let (from, to) = (
-                memory.read(&operands[1], 0).skip(block * self.size * slice),
-                out.skip(block * self.count * slice),
-            );
+            let (from, to) =
+                (data.skip(block * self.size * slice), out.skip(block * self.count * slice));
             for at in 0..self.count {
                 let position = self.position(indices, at)?;
                 match slice {

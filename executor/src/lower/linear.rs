@@ -116,14 +116,8 @@ impl Linear {
         Recipe { multiply_adds, ..recipe }
     }
 
-    /// How the filter is used, if it is of floats.
-    fn usage(&self, output: &Layout, storage: Storage) -> Option<Usage> {
-        match self.epilogue {
-            Epilogue::Integer { .. } => None,
-            Epilogue::Float { .. } if storage.planes.is_some() => Some(Usage::Scattered),
-            Epilogue::Float { .. } if output.len() == output.channels() => Some(Usage::OneRow),
-            Epilogue::Float { .. } => Some(Usage::Rows),
-        }
+    fn is_integer(&self) -> bool {
+        matches!(self.epilogue, Epilogue::Integer { .. })
     }
 
     /// The recipe of a product whose rows have `width` pixels.
@@ -141,8 +135,11 @@ impl Linear {
         let (pixels, columns) = (output.len() / output.channels(), output.channels());
         let weights = self.filter.column_len() * columns * task.inputs[0].dtype.size();
         Recipe {
-            // Each thread should read its own half of whichever operand is larger.
-            split: if columns >= 128 && (columns > 2 * pixels || pixels == width) {
+            // Sharing out columns makes every thread read every other's results, so it is for when
+            // rows are too few to hide the reading of the weights.
+            split: if columns >= 128
+                && (pixels == width || pixels < if weights > 1 << 20 { columns / 2 } else { 24 })
+            {
                 Split::Columns
             } else {
                 Split::Rows
@@ -166,7 +163,8 @@ impl Linear {
         let width: usize = output.dims[row_axes(rank)..rank - 1].iter().product();
         let (depth, pixel) = (x.channels(), x.pixel_stride().unwrap_or(0));
         let shape = FilterShape::matrix(self.filter.columns(), depth);
-        let filter = self.filter.pack(draft, shape, self.usage(output, Storage::default()));
+        let filter =
+            self.filter.pack(draft, shape, self.is_integer(), usage(output, Storage::default()));
         let (name, reach) = (format!("product, depth {depth}"), Reach::Rows(pixel * width));
         if x.dtype == DataType::F32 || !draft.isa.widens_bytes() {
             let kernel =
@@ -201,7 +199,7 @@ impl Linear {
         let fold = self.best_fold(draft, task, geometry, storage);
         let (folded, filter, epilogue) = self.folded(geometry, fold);
         let shape = Convolution::filter_shape(&folded, storage, filter.columns(), self.groups);
-        let filter = (filter.pack(draft, shape, self.usage(output, storage)), shape);
+        let filter = (filter.pack(draft, shape, self.is_integer(), usage(output, storage)), shape);
         let kernel = Convolution::new(
             draft.isa,
             (folded, storage),
@@ -286,7 +284,7 @@ impl Linear {
                 ..geometry
             };
             let shape = Convolution::filter_shape(&wider, storage, fold * self.filter.channels, 1);
-            shape.cost(draft.isa, self.usage(output, storage)) * (width.output / fold)
+            shape.cost(draft.isa, self.is_integer(), usage(output, storage)) * (width.output / fold)
         };
         (1..=16)
             .filter(|&fold| {
@@ -352,10 +350,21 @@ impl Linear {
             Reach::window(width.input * channels * size, height, wraps),
         ];
         let rows = output.dims[0] * height.output;
+        // Its multiply-adds cost two to four times those of a product.
+        let extra_nanos = (output.len() * self.filter.column_len()) as f64 / 200.0;
         Recipe {
             least_band,
+            extra_nanos,
             ..Recipe::shared(describe("depthwise", &geometry), kernel, rows, reaches)
         }
+    }
+}
+
+fn usage(output: &Layout, storage: Storage) -> Usage {
+    match storage.planes {
+        Some(_) => Usage::Scattered,
+        None if output.len() == output.channels() => Usage::OneRow,
+        None => Usage::Rows,
     }
 }
 

@@ -3,6 +3,7 @@
 mod elementwise;
 mod filter;
 mod gather;
+mod integer_lstm;
 mod linear;
 mod lines;
 mod movement;
@@ -64,6 +65,7 @@ pub(crate) fn lower(draft: &mut Draft, site: &Site) -> Option<Vec<Layout>> {
                 .map(Vec::from);
         }
         Op::Lstm(ref layer) => return recurrent::lstm(draft, site, layer),
+        Op::IntegerLstm(ref layer) => return integer_lstm::lstm(draft, site, layer),
         Op::Gru(ref layer) => return recurrent::gru(draft, site, layer),
         Op::Split { axis, .. } => return movement::split(draft, site, axis),
         _ => movement::rearrange(draft, site),

@@ -57,6 +57,26 @@ pub(super) fn rearrange(draft: &mut Draft, site: &Site) -> Option<Layout> {
         Op::SpaceToDepth { block } => draft
             .reshape(&x, &[dims[0], dims[1], block, dims[2], block, x.dims[3]])
             .permuted(&[0, 1, 3, 2, 4, 5]),
+        Op::SpaceToBatch | Op::BatchToSpace => {
+            let blocks: Vec<usize> =
+                site.list(1)?.into_iter().map(|block| block as usize).collect();
+            let (count, to_batch) = (blocks.len(), *op == Op::SpaceToBatch);
+            let (spatial, batched) =
+                if to_batch { (&x.dims[..], dims) } else { (dims, &x.dims[..]) };
+            let cells = batched[1..].iter().zip(&blocks).flat_map(|(&size, &block)| [size, block]);
+            let rest = spatial[1 + count..].iter().product();
+            let split: Vec<usize> = [spatial[0]].into_iter().chain(cells).chain([rest]).collect();
+            // The offsets within a block, the image, the blocks, and the rest.
+            let (offsets, blocks) =
+                ((0..count).map(|axis| 2 + 2 * axis), (0..=count).map(|axis| 1 + 2 * axis));
+            let order: Vec<usize> = offsets.chain([0]).chain(blocks).collect();
+            match to_batch {
+                true => draft.reshape(&x, &split).permuted(&order),
+                false => draft
+                    .reshape(&x, &order.iter().map(|&axis| split[axis]).collect::<Vec<_>>())
+                    .unpermuted(&order),
+            }
+        }
         Op::Pad(mode) => pad(draft, site, x, mode)?,
         _ => return None,
     };

@@ -9,9 +9,9 @@ use burst_model::{DataType, Tensor};
 
 use super::Site;
 use super::elementwise::map;
-use super::gather::gather_layouts;
+use super::gather::gather_from;
 use super::site::ByteScale;
-use crate::plan::{Draft, Layout, Reach, Recipe, Work};
+use crate::plan::{Draft, Layout, Reach, Recipe, Slot, Work};
 use crate::reference::resize_taps;
 
 /// Each output position's input positions and their weights.
@@ -97,7 +97,7 @@ fn nearest(
         let indices = draft.constant(&Arc::new(Tensor::new(&[positions.len()], &positions).ok()?));
         let mut dims = x.dims.clone();
         dims[*axis] = positions.len();
-        x = gather_layouts(draft, &x, &indices, *axis, false, &dims, &site.node.source);
+        x = gather_from(draft, Slot::Live(x), &indices, (*axis, false), &dims, &site.node.source);
     }
     let spread: Vec<usize> = x.dims.iter().flat_map(|&size| [size, 1]).collect();
     let repeated: Vec<usize> =

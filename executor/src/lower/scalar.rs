@@ -155,17 +155,60 @@ impl Scalar {
         }
     }
 
-    fn select<T: Element>(
+    /// A block of an input; the last one reads on into slack.
+    #[inline(always)]
+    fn block<T: Element>(&self, inputs: [View<u8>; 3], input: usize, first: usize) -> [T; BLOCK] {
+        let data = inputs[input].cast::<T>();
+        if self.inputs[input].1 == 0 { [data.get(0); BLOCK] } else { data.load(first) }
+    }
+
+    fn select<T: Element>(&self, out: ViewMut<u8>, inputs: [View<u8>; 3], elements: Range<usize>) {
+        by_blocks(out, elements, |first| {
+            let (mask, a, b) = (
+                self.block::<u8>(inputs, 0, first),
+                self.block::<T>(inputs, 1, first),
+                self.block::<T>(inputs, 2, first),
+            );
+            array::from_fn(|at| std::hint::select_unpredictable(mask[at] != 0, a[at], b[at]))
+        });
+    }
+
+    /// Which of less, equal, greater and unordered satisfy the test is found once, outside the loop.
+    fn compare_floats(
         &self,
+        test: Compare,
         out: ViewMut<u8>,
-        [mask, a, b]: [View<u8>; 3],
+        inputs: [View<u8>; 3],
         elements: Range<usize>,
     ) {
-        let [mask_step, a_step, b_step] = array::from_fn(|input| self.inputs[input].1);
-        for at in elements {
-            let (a, b) = (a.cast::<T>().get(at * a_step), b.cast::<T>().get(at * b_step));
-            out.cast()
-                .set(at, std::hint::select_unpredictable(mask.get(at * mask_step) != 0, a, b));
+        let [less, equal, greater, unordered] =
+            [1.0, 0.0, -1.0, f32::NAN].map(|other| test.holds(0.0, other));
+        by_blocks(out, elements, |first| {
+            let [a, b] = [0, 1].map(|input| self.block::<f32>(inputs, input, first));
+            array::from_fn(|at| {
+                let (a, b) = (a[at], b[at]);
+                u8::from(
+                    (less & (a < b))
+                        | (equal & (a == b))
+                        | (greater & (a > b))
+                        | (unordered & (a.is_nan() | b.is_nan())),
+                )
+            })
+        });
+    }
+}
+
+/// Whole blocks let the compiler use vectors.
+#[inline(always)]
+fn by_blocks<T: Element>(
+    out: ViewMut<u8>,
+    elements: Range<usize>,
+    block: impl Fn(usize) -> [T; BLOCK],
+) {
+    for first in elements.clone().step_by(BLOCK) {
+        match (elements.end - first, block(first)) {
+            (BLOCK.., values) => out.cast().store(first, values),
+            (len, values) => out.cast().slice(first..elements.end).copy_from(&values[..len]),
         }
     }
 }
@@ -187,6 +230,9 @@ impl Kernel for Scalar {
                     apply(function, <f64 as Domain>::read(dtype, inputs[0], at))
                         .write(dtype, out, at)
                 });
+            }
+            (Function::Compare(test), _) if dtype == DataType::F32 => {
+                self.compare_floats(test, out, inputs, elements)
             }
             _ if dtype.is_float() => self.compute::<f64>(out, inputs, elements),
             _ => self.compute::<i128>(out, inputs, elements),

@@ -61,7 +61,7 @@ pub(super) fn link(
     let base = pinned.chain(program.state_offsets.last().copied()).max().unwrap_or(SLACK);
     let mut linker = Linker {
         draft,
-        allocator: Allocator::new(base),
+        allocator: Allocator::new(base, program.threads > 1 && program.memory_limit >= 128 << 20),
         places: HashMap::new(),
         constants: Vec::new(),
         unchecked: 0.0,
@@ -194,7 +194,7 @@ impl Linker<'_> {
                 Space::Arena,
                 self.places
                     .entry(access.buffer)
-                    .or_insert_with(|| self.allocator.take(buffer.bytes))
+                    .or_insert_with(|| self.allocator.take(buffer.bytes, None))
                     .start,
             ),
         };
@@ -207,8 +207,8 @@ impl Linker<'_> {
         let (mut borrowed, mut lanes) = (Vec::new(), Vec::new());
         for (lane, bands) in group.lanes.iter().enumerate() {
             let mut borrow = |bytes: usize| {
-                borrowed.push(self.allocator.take(bytes));
-                borrowed[borrowed.len() - 1].start
+                borrowed.push((self.allocator.take(bytes, Some(lane)), Some(lane)));
+                borrowed[borrowed.len() - 1].0.start
             };
             let scratch =
                 borrow(members.iter().map(|unit| unit.recipe.scratch()).max().unwrap_or(0));
@@ -256,9 +256,9 @@ impl Linker<'_> {
         borrowed.extend(
             touched
                 .filter(|buffer| last_unit[buffer.0] < group.units.end)
-                .filter_map(|buffer| self.places.remove(&buffer)),
+                .filter_map(|buffer| Some((self.places.remove(&buffer)?, None))),
         );
-        borrowed.into_iter().for_each(|block| self.allocator.give_back(block));
+        borrowed.into_iter().for_each(|(block, owner)| self.allocator.give_back(block, owner));
         Stage { input: members.iter().find_map(|unit| unit.input), output: None, lanes }
     }
 }

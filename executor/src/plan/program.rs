@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use burst_kernels::{Isa, SLACK};
-use burst_model::{Graph, Op, Subgraph, SubgraphId};
+use burst_model::{DataType, Graph, Node, Op, Subgraph, SubgraphId, TensorSpec, Value, ValueId};
 
 use super::scope::{Usage, usages};
 use super::weights::Weights;
@@ -37,6 +37,7 @@ impl Program {
             .chain(graph.subgraphs.iter_mut().map(|part| (part, &[][..])));
         let usages = parts.map(|(part, states)| {
             let results = [&part.outputs, states].concat();
+            widen_half_layers(part);
             fold_constants(part, &mut budget);
             let usages = usages(part, results.into_iter());
             let unread = part.values.iter_mut().zip(&usages).filter(|(_, usage)| usage.end == 0);
@@ -72,8 +73,8 @@ impl Program {
     /// How many nodes might end a plan.
     pub fn possible_exits(&self) -> usize {
         let exits = |part: &Subgraph| {
-            let varies = |id: burst_model::ValueId| part.value(id).constant.is_none();
-            let decided = |node: &&burst_model::Node| {
+            let varies = |id: ValueId| part.value(id).constant.is_none();
+            let decided = |node: &&Node| {
                 matches!(node.op, Op::If { .. } | Op::While { .. } | Op::NonZero | Op::Detection(_))
                     || node.op.shape_inputs().iter().filter_map(|&at| node.input(at)).any(varies)
             };
@@ -114,7 +115,7 @@ impl Program {
 fn fold_constants(graph: &mut Subgraph, budget: &mut usize) {
     let Subgraph { nodes, values, .. } = graph;
     nodes.retain(|node| {
-        let argument = |id: &Option<burst_model::ValueId>| match id.map(|id| &values[id.0]) {
+        let argument = |id: &Option<ValueId>| match id.map(|id| &values[id.0]) {
             Some(value) => {
                 Some(Some(Argument { spec: &value.spec, tensor: value.constant.as_ref()? }))
             }
@@ -138,4 +139,42 @@ fn fold_constants(graph: &mut Subgraph, budget: &mut usize) {
         }
         false
     });
+}
+
+/// Has half-precision convolutions and products computed in single precision, for which there are kernels.
+fn widen_half_layers(graph: &mut Subgraph) {
+    let mut is_input = vec![false; graph.values.len()];
+    graph.inputs.iter().for_each(|id| is_input[id.0] = true);
+    for mut node in std::mem::take(&mut graph.nodes) {
+        let is_layer =
+            matches!(node.op, Op::Conv { .. } | Op::ConvTranspose { .. } | Op::MatMul { .. });
+        // A caller may omit a bias, which could then not be converted.
+        if !is_layer
+            || graph.spec(node.outputs[0]).dtype != DataType::F16
+            || node.input(2).is_some_and(|id| is_input[id.0])
+        {
+            graph.nodes.push(node);
+            continue;
+        }
+        let source = node.source.clone();
+        let convert = |from, to, dtype| Node {
+            op: Op::Convert(dtype),
+            inputs: vec![Some(from)],
+            outputs: vec![to],
+            source: source.clone(),
+        };
+        let mut widen = |id: &mut ValueId| {
+            let spec =
+                Some(graph.values[id.0].spec.clone()).filter(|spec| spec.dtype == DataType::F16)?;
+            graph
+                .values
+                .push(Value { spec: TensorSpec { dtype: DataType::F32, ..spec }, constant: None });
+            Some((std::mem::replace(id, ValueId(graph.values.len() - 1)), *id))
+        };
+        let before = node.inputs.iter_mut().flatten().filter_map(&mut widen);
+        graph.nodes.extend(before.map(|(half, single)| convert(half, single, DataType::F32)));
+        let after =
+            widen(&mut node.outputs[0]).map(|(half, single)| convert(single, half, DataType::F16));
+        graph.nodes.extend([node].into_iter().chain(after));
+    }
 }

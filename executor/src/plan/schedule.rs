@@ -14,13 +14,15 @@ use super::{Action, Foreign, Reach, Recipe, Split};
 /// Two or three smaller tensors stay in a second-level cache of 512 KiB whole.
 const LEAST_CHAINED_BYTES: usize = 256 << 10;
 /// With threads a chain also saves waiting for each other after every step.
-const LEAST_SHARED_BYTES: usize = 48 << 10;
+const LEAST_SHARED_BYTES: usize = 4 << 10;
+/// The most that a chain may add to a lane's work, by computing rows that the next lane does too.
+const MOST_OVERLAP: f64 = 0.1;
 /// About how much a step of a chain writes at a time. On Zen 5, bands that fit the first-level cache
 /// lose more in starting up than they gain: 8 KiB was 5% slower.
 const BAND_BYTES: usize = 32 << 10;
 const MAX_CHAIN: usize = 24;
 /// Less work than this is not worth the microsecond or so that handing it out costs.
-const LEAST_LANE_NANOS: f64 = 3_000.0;
+const LEAST_LANE_NANOS: f64 = 2_000.0;
 pub(super) const CHECKPOINT_NANOS: f64 = 1e6;
 
 /// One operand of a step.
@@ -76,7 +78,11 @@ pub(super) fn schedule(units: &[Unit], traffic: &[Traffic], threads: usize) -> V
     while first < units.len() {
         let members = &units[first..][..chain_len(&units[first..], traffic, threads)];
         let nanos: f64 = members.iter().map(|unit| unit.nanos).sum();
-        let lanes = threads.min((nanos / LEAST_LANE_NANOS) as usize).max(1);
+        // Once the data is spread over the cores, gathering it on one costs more than a hand-over.
+        let spread = groups.last().is_some_and(|group: &Group| group.lanes.len() > 1);
+        let lanes = threads
+            .min((nanos / LEAST_LANE_NANOS * if spread { 6.0 } else { 1.0 }) as usize)
+            .max(1);
         let (rings, lanes) = match members {
             [unit] => (vec![None], alone(unit, lanes)),
             _ => Chain::new(members).bands(lanes),
@@ -120,7 +126,7 @@ fn alone(unit: &Unit, lanes: usize) -> Vec<Vec<Band>> {
 fn chain_len(units: &[Unit], traffic: &[Traffic], threads: usize) -> usize {
     let least_bytes = if threads == 1 { LEAST_CHAINED_BYTES } else { LEAST_SHARED_BYTES };
     let mut unread = [0; MAX_CHAIN];
-    let (mut len, mut input) = (1, None);
+    let (mut len, mut input, mut overlap) = (1, None, 0.0);
     for (position, unit) in units.iter().enumerate().take(MAX_CHAIN) {
         let Recipe { action, split, rows, .. } = &unit.recipe;
         let splits = *split == Split::Rows || (*split == Split::Columns && threads == 1);
@@ -141,7 +147,18 @@ fn chain_len(units: &[Unit], traffic: &[Traffic], threads: usize) -> usize {
                 continue;
             };
             let traffic = traffic[access.buffer.0];
-            if !can_ring(&units[writer], traffic, unit, access, least_bytes) {
+            let rows = units[writer].recipe.rows;
+            if let Reach::Window(_, slide) = access.reach {
+                overlap += (slide.covered(1).saturating_sub(slide.stride) * (threads - 1)) as f64
+                    / rows as f64;
+            }
+            let banded =
+                threads > 1 || rows > units[writer].recipe.least_band.max(unit.recipe.least_band);
+            if !can_ring(&units[writer], traffic, unit, access)
+                || traffic.bytes < least_bytes
+                || !banded
+                || overlap > MOST_OVERLAP
+            {
                 return len;
             }
             unread[writer] = if unread[writer] == 0 { traffic.readers } else { unread[writer] } - 1;
@@ -154,13 +171,7 @@ fn chain_len(units: &[Unit], traffic: &[Traffic], threads: usize) -> usize {
     len
 }
 
-fn can_ring(
-    writer: &Unit,
-    traffic: Traffic,
-    reader: &Unit,
-    access: &Access,
-    least_bytes: usize,
-) -> bool {
+fn can_ring(writer: &Unit, traffic: Traffic, reader: &Unit, access: &Access) -> bool {
     let (stride, rows) = (writer.accesses[0].reach.stride(), writer.recipe.rows);
     let whole = traffic.transient && traffic.writers == 1 && stride * rows == traffic.bytes;
     let follows = match access.reach {
@@ -168,10 +179,7 @@ fn can_ring(
         Reach::Window(own, _) => own == stride && access.offset == 0,
         Reach::AnyRow(_) | Reach::Whole => false,
     };
-    whole
-        && follows
-        && traffic.bytes >= least_bytes
-        && rows > writer.recipe.least_band.max(reader.recipe.least_band)
+    whole && follows
 }
 
 struct Chain<'a> {

@@ -16,7 +16,7 @@ pub fn shift_down(x: i64, bits: u32) -> i64 {
 }
 
 /// A non-negative factor as a 31-bit mantissa and an exponent.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Multiplier {
     mantissa: i64,
     exponent: i32,

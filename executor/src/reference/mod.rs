@@ -8,7 +8,7 @@ mod control;
 mod detection;
 pub(crate) mod elementwise;
 mod fingerprint;
-mod fixed_point;
+pub(crate) mod fixed_point;
 mod indexing;
 mod integer_lstm;
 mod interpreter;

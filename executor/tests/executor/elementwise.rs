@@ -6,7 +6,7 @@ use burst_model::{DataType, LocalCall, Op, Shape, Tensor};
 
 use crate::support::{Case, F32, I8, U8, count, evaluate};
 
-const CURVES: [Unary; 22] = [
+const CURVES: [Unary; 23] = [
     Unary::RELU6,
     Unary::Abs,
     Unary::Neg,
@@ -25,6 +25,7 @@ const CURVES: [Unary; 22] = [
     Unary::GeluTanh,
     Unary::Log,
     Unary::Floor,
+    Unary::Sign,
     Unary::Ceil,
     Unary::Round,
     Unary::Sin,

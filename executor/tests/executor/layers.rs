@@ -1,10 +1,10 @@
 //! Pools, reductions, normalisations, resizing and recurrent layers.
 
 use burst_model::op::{
-    Coordinates, Gru, Interpolation, Lstm, LstmInputs, Padding, Pool, Reduce, Resize, Rounding,
-    Sequence, Unary,
+    Coordinates, Gru, IntegerLstm, Interpolation, Lstm, LstmInputs, Padding, Pool, Reduce, Resize,
+    Rounding, Sequence, Unary,
 };
-use burst_model::{Op, Shape};
+use burst_model::{DataType, Op, Quantization, Shape, TensorSpec};
 
 use crate::support::{Case, F32, I8, U8, window};
 
@@ -206,6 +206,52 @@ fn extremes_and_their_places_with_ties() {
         let mut outputs = case.graph.node(Op::TopK { axis, largest, last }, &[x, count]).unwrap();
         outputs
             .push(case.op(Op::ArgReduce { axis, largest, last, keep_dims: seed & 4 == 0 }, &[x]));
+        case.check(&outputs);
+    }
+}
+
+#[test]
+fn integer_lstm() {
+    for seed in 0..8 {
+        let mut case = Case::new(seed);
+        let (units, depth, batch) =
+            (case.pick(&[3, 20, 33]), case.pick(&[1, 7, 18]), case.pick(&[1, 3]));
+        let sequence = Sequence { batch_major: seed & 1 == 1, reverse: seed & 2 == 2 };
+        let x =
+            Some(case.input(
+                I8,
+                &if sequence.batch_major { [batch, 4, depth] } else { [4, batch, depth] },
+            ));
+        let h = Some(case.input(I8, &[batch, units]));
+        let mut symmetric = |dtype, dims: &[usize], scale| {
+            let quantization = Some(Quantization::PerTensor { scale, zero_point: 0 });
+            let tensor = case.tensor(dtype, dims, 2000.0);
+            case.graph
+                .constant_as(
+                    TensorSpec { quantization, ..TensorSpec::new("", dtype, dims) },
+                    tensor,
+                )
+                .ok()
+        };
+        let [weights, recurrent] = [depth, units].map(|depth| {
+            [0.002, 0.003, 0.001, 0.004].map(|scale| symmetric(I8, &[units, depth], scale))
+        });
+        let (biases, c) = (
+            [(); 4].map(|()| symmetric(DataType::I32, &[units], 1e-4)),
+            symmetric(DataType::I16, &[batch, units], 1.0 / 2048.0),
+        );
+        let (gate_scales, cell_clip) = ([1.0 / 4096.0; 4], (seed & 4 == 0).then_some(0.7));
+        let layer = IntegerLstm {
+            sequence,
+            gate_scales,
+            hidden_scale: 0.007,
+            hidden_zero_point: -3,
+            cell_clip,
+            projection_clip: None,
+        };
+        let inputs =
+            LstmInputs { x, weights, recurrent, biases, h, c, ..LstmInputs::default() }.into_list();
+        let outputs = case.graph.node(Op::IntegerLstm(layer), &inputs).unwrap();
         case.check(&outputs);
     }
 }

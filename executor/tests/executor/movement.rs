@@ -95,6 +95,17 @@ fn transpositions_around_the_square_edges() {
 }
 
 #[test]
+fn rows_of_constant_tables() {
+    let mut case = Case::new(0);
+    let indices = case.given(Tensor::new(&[2, 2], &[4i32, 0, -1, 2]).unwrap());
+    let outputs = [(F32, 0), (F32, 1), (I8, 0)].map(|(dtype, axis)| {
+        let table = case.constant(dtype, &[5, 7], 1.0);
+        case.op(Op::Gather { axis, batch_dims: 0, wrap: true }, &[table, indices])
+    });
+    case.check(&outputs);
+}
+
+#[test]
 fn depth_and_space() {
     let mut case = Case::new(0);
     let x = case.input(I8, &[2, 4, 6, 12]);
@@ -122,4 +133,13 @@ fn transpositions_cancel_and_concatenation_is_in_place() {
     let y = case.conv(y, 8, &[1, 1], Window::unit(2), 1);
     // Only the input and the output are copied.
     assert_eq!(count(&case.check(&[y]), "copy"), 2);
+}
+
+#[test]
+fn batch_and_space() {
+    let mut case = Case::new(0);
+    let x = case.input(F32, &[6, 4, 6, 5]);
+    let outputs = [Op::SpaceToBatch, Op::BatchToSpace]
+        .map(|op| [&[2, 3][..], &[2]].map(|blocks| case.with_lists(op.clone(), x, &[blocks])));
+    case.check(outputs.as_flattened());
 }

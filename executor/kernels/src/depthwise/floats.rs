@@ -126,25 +126,36 @@ impl FloatDepthwise {
         }
     }
 
-    /// Computes a row, `PIXELS` at a time; the last ones overlap those before. A `WIDE` other than zero
+    /// Computes some rows, `PIXELS` at a time; the last ones of a row overlap those before.
+    /// A `WIDE` other than zero
     /// promises a window of that many adjacent columns at this `STRIDE`, whose loads are then shared.
     #[inline(always)]
     fn any_window<S: Simd, const PIXELS: usize, const WIDE: usize, const STRIDE: usize>(
         &self,
         s: S,
-        taps: &[usize],
+        (frame, taps): &(Frame, Vec<usize>),
         input: View<u8>,
         out: ViewMut<u8>,
+        rows: usize,
     ) {
-        let Geometry { width, channels, .. } = self.geometry;
+        let Geometry { height, width, channels } = self.geometry;
         let (pixel, step) = (channels * 4, channels * 4 * width.stride);
         let (low, high) = self.clamp.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
         let reach = (PIXELS - 1) * step + taps[taps.len() - 1] + S::BYTES;
-        for tile in 0..width.output.div_ceil(PIXELS) {
-            let (x, mut packed) = ((tile * PIXELS).min(width.output - PIXELS), self.weights.view());
-            for block in 0..channels.div_ceil(S::LANES) {
-                let first = block * S::BYTES;
-                let corner = input.skip(x * step + first).slice(0..reach).as_ptr();
+        // One vector of channels at a time keeps its weights and its part of the image in the nearest cache.
+        for block in 0..channels.div_ceil(S::LANES) {
+            let (first, own) =
+                (block * S::BYTES, self.weights.view().skip(block * (1 + taps.len()) * S::BYTES));
+            let (mut y, mut next) = (0, 0usize);
+            while y < rows {
+                let (x, mut packed) = (next.min(width.output - PIXELS), own);
+                let corner = input
+                    .skip(y * height.stride * frame.row + x * step + first)
+                    .slice(0..reach)
+                    .as_ptr();
+                let out = out.skip(y * width.output * pixel);
+                (y, next) =
+                    if next + PIXELS < width.output { (y, next + PIXELS) } else { (y + 1, 0) };
                 let mut sums = [s.load(packed, 0); PIXELS];
                 packed = packed.skip(S::BYTES);
                 // SAFETY: the taps ascend, and `reach` covers the last one of the last pixel.
@@ -218,7 +229,7 @@ fn add<S: Simd>(s: S, sum: S::V, cells: [S::V; 3], weights: [S::V; 3]) -> S::V {
 impl Kernel for FloatDepthwise {
     fn run(&self, memory: &Memory, operands: &[Operand], rows: Range<usize>) {
         let Geometry { height, width, .. } = &self.geometry;
-        let Some((frame, taps)) = &self.general else {
+        let Some(general @ (frame, _)) = &self.general else {
             return with_simd!(self.isa, |s| match (height.stride, self.clamp.is_some()) {
                 (1, false) => self.three_by_three::<_, 1, false>(s, memory, operands, rows),
                 (1, true) => self.three_by_three::<_, 1, true>(s, memory, operands, rows),
@@ -227,23 +238,20 @@ impl Kernel for FloatDepthwise {
             });
         };
         for chunk in height.chunks(rows, frame.chunk) {
-            let image = frame.lend(memory, operands, chunk);
-            for row in 0..chunk.len {
-                let input = image.skip(row * height.stride * frame.row);
-                let out = memory.write(&operands[0], chunk.first + row);
-                macro_rules! go {
-                    ($($parameter:literal),*) => {
-                        with_simd!(self.isa, |s| self.any_window::<_, $($parameter),*>(s, taps, input, out))
-                    };
-                }
-                match (width.output, width.kernel, width.stride, width.dilation) {
-                    (7.., 5, 1, 1) => go!(7, 5, 1),
-                    (7.., 5, 2, 1) => go!(7, 5, 2),
-                    (7.., 7, 1, 1) => go!(7, 7, 1),
-                    (7.., ..) => go!(7, 0, 0),
-                    (3.., ..) => go!(3, 0, 0),
-                    _ => go!(1, 0, 0),
-                }
+            let (input, out) =
+                (frame.lend(memory, operands, chunk), memory.write(&operands[0], chunk.first));
+            macro_rules! go {
+                ($($parameter:literal),*) => {
+                    with_simd!(self.isa, |s| self.any_window::<_, $($parameter),*>(s, general, input, out, chunk.len))
+                };
+            }
+            match (width.output, width.kernel, width.stride, width.dilation) {
+                (7.., 5, 1, 1) => go!(7, 5, 1),
+                (7.., 5, 2, 1) => go!(7, 5, 2),
+                (7.., 7, 1, 1) => go!(7, 7, 1),
+                (7.., ..) => go!(7, 0, 0),
+                (3.., ..) => go!(3, 0, 0),
+                _ => go!(1, 0, 0),
             }
         }
     }

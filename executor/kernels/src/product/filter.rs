@@ -21,6 +21,8 @@ pub(super) enum Format {
     Pairs,
     /// As the level's [`DotForm`] says.
     Integer,
+    /// Signed bytes that are widened to pairs as they are read.
+    NarrowInteger,
 }
 
 #[derive(Clone, Debug)]
@@ -70,15 +72,13 @@ pub struct Filter {
     pub(super) sums: Vec<i32>,
 }
 
-/// The widest panel, in vectors, that leaves registers for enough rows.
-pub(super) const fn widest_panel(registers: usize) -> usize {
-    if registers == 32 { 4 } else { 3 }
-}
+/// The widest panel, in vectors.
+pub(super) const WIDEST_PANEL: usize = 4;
 
-/// How a float filter will be used.
+/// How a filter will be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Usage {
-    /// By one row, which is bound by reading it: half precision is used if it loses nothing.
+    /// By one row, which is bound by reading it: a narrower type is used if it loses nothing.
     OneRow,
     /// By several rows.
     Rows,
@@ -91,12 +91,16 @@ impl Format {
         if self == Self::Pairs { isa.lanes() / 2 } else { isa.lanes() }
     }
 
+    pub(super) fn is_integer(self) -> bool {
+        matches!(self, Self::Integer | Self::NarrowInteger)
+    }
+
     /// Left-hand elements in a word.
     fn per_word(self, isa: Isa) -> usize {
         match self {
             Self::F32 | Self::F16 => 1,
             Self::Integer if isa.dot != DotForm::Pairs => 4,
-            Self::Pairs | Self::Integer => 2,
+            Self::Pairs | Self::Integer | Self::NarrowInteger => 2,
         }
     }
 
@@ -129,21 +133,23 @@ pub(super) const fn has_pairs(vector_bytes: usize) -> bool {
 }
 
 impl FilterShape {
-    /// A measure of the time for one row, to compare shapes by. `None` stands for integers.
-    pub fn cost(self, isa: Isa, usage: Option<Usage>) -> usize {
-        usage.map_or(Format::Integer, |usage| Format::for_floats(isa, self, usage)).cost(isa, self)
+    /// A measure of the time for one row, to compare shapes by.
+    pub fn cost(self, isa: Isa, integers: bool, usage: Usage) -> usize {
+        if integers { Format::Integer } else { Format::for_floats(isa, self, usage) }
+            .cost(isa, self)
     }
 }
 
 impl Filter {
     /// The panels, of nearly equal widths, without their weights.
-    fn outline(isa: Isa, format: Format, shape: FilterShape) -> Self {
+    fn outline(isa: Isa, format: Format, shape: FilterShape, usage: Usage) -> Self {
         let (width, lanes) = (shape.columns / shape.groups, format.columns_per_vector(isa));
         let vectors = width.div_ceil(lanes);
         // Sixteen registers hold most sums with two vectors a row; a third only takes up an odd one.
-        let count = match isa.registers {
-            32 => vectors.div_ceil(widest_panel(32)),
-            _ => (vectors / 2).max(1),
+        let count = if isa.registers == 32 || usage == Usage::OneRow {
+            vectors.div_ceil(WIDEST_PANEL)
+        } else {
+            (vectors / 2).max(1)
         };
         let mut panels = Vec::with_capacity(count * shape.groups);
         for group in 0..shape.groups {
@@ -222,13 +228,13 @@ impl Filter {
             && shape.columns >= isa.lanes()
             && weights.iter().all(exact)
         {
-            return Self::outline(isa, Format::F16, shape).fill::<_, _, 1>(
+            return Self::outline(isa, Format::F16, shape, usage).fill::<_, _, 1>(
                 isa,
                 weights,
                 |word, _| f16::from_f32(word[0]),
             );
         }
-        let filter = Self::outline(isa, Format::for_floats(isa, shape, usage), shape);
+        let filter = Self::outline(isa, Format::for_floats(isa, shape, usage), shape, usage);
         match filter.format {
             // The last word of an odd run starts one float early, so as to read nothing beyond it.
             Format::Pairs => filter.fill::<_, _, 2>(isa, weights, |word, _| {
@@ -242,13 +248,25 @@ impl Filter {
     ///
     /// Such a weight may not fit a signed byte. What is left over goes into a repeat of its word, which
     /// only the tails of the distribution need, so no product has to sum its left-hand rows.
-    pub fn integers(isa: Isa, shape: FilterShape, weights: &[i16]) -> Self {
-        let mut filter = Self::outline(isa, Format::Integer, shape);
+    pub fn integers(isa: Isa, shape: FilterShape, weights: &[i16], usage: Usage) -> Self {
+        let narrow = isa.dot == DotForm::Pairs
+            && usage == Usage::OneRow
+            && weights.iter().all(|&weight| i8::try_from(weight).is_ok());
+        let mut filter = Self::outline(
+            isa,
+            if narrow { Format::NarrowInteger } else { Format::Integer },
+            shape,
+            usage,
+        );
         let columns = || weights.chunks(shape.runs * shape.run);
         filter.sums = columns()
             .map(|column| column.iter().fold(0i32, |sum, &weight| sum.wrapping_add(weight.into())))
             .collect();
         let at = |word: &[i16], place: usize| word.get(place).copied().unwrap_or(0);
+        if narrow {
+            return filter
+                .fill::<_, _, 2>(isa, weights, |word, _| [word[0] as i8, at(word, 1) as i8]);
+        }
         if isa.dot == DotForm::Pairs {
             return filter.fill::<_, _, 2>(isa, weights, |word, _| [word[0], at(word, 1)]);
         }
@@ -278,7 +296,8 @@ impl Filter {
 
     /// Describes floats that arrive with each run: `depth` rows of `columns`, `stride` bytes apart.
     pub fn unpacked(isa: Isa, columns: usize, depth: usize, stride: usize) -> Self {
-        let mut filter = Self::outline(isa, Format::F32, FilterShape::matrix(columns, depth));
+        let mut filter =
+            Self::outline(isa, Format::F32, FilterShape::matrix(columns, depth), Usage::Rows);
         for panel in &mut filter.panels {
             (panel.start, panel.step) = (panel.columns.start * 4, stride);
         }

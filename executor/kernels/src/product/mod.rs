@@ -56,6 +56,17 @@ pub(crate) struct Strided<V> {
     pub stride: usize,
 }
 
+/// Memory to ask for while a product runs, a little with each row, so that waiting for it overlaps the
+/// arithmetic. The addresses need not be valid.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lookahead {
+    pub start: *const u8,
+    /// Bytes of each plane for each row of the product.
+    pub per_row: usize,
+    pub planes: usize,
+    pub plane_stride: usize,
+}
+
 /// The operands of one [`Product::multiply`].
 #[derive(Clone, Copy)]
 pub(crate) struct Matrices<'a> {
@@ -68,6 +79,7 @@ pub(crate) struct Matrices<'a> {
     /// Floats to add to so many first columns.
     pub residual: Option<(Strided<View<'a, u8>>, usize)>,
     pub out: Strided<ViewMut<'a, u8>>,
+    pub lookahead: Option<&'a Lookahead>,
     /// As [`crate::Memory::share`].
     pub share: (usize, usize),
 }
@@ -78,7 +90,16 @@ impl<'a> Matrices<'a> {
         left: Strided<View<'a, u8>>,
         out: Strided<ViewMut<'a, u8>>,
     ) -> Self {
-        Self { rows, left, starts: None, right: None, residual: None, out, share: (0, 1) }
+        Self {
+            rows,
+            left,
+            starts: None,
+            right: None,
+            residual: None,
+            out,
+            lookahead: None,
+            share: (0, 1),
+        }
     }
 }
 
@@ -111,7 +132,11 @@ impl Product {
         epilogue: &Epilogue,
     ) -> Self {
         let (depth, words) = (filter.depth(), filter.words);
-        let vector_bytes = if filter.format == Format::F16 { isa.bytes / 2 } else { isa.bytes };
+        let vector_bytes = if matches!(filter.format, Format::F16 | Format::NarrowInteger) {
+            isa.bytes / 2
+        } else {
+            isa.bytes
+        };
         let pairs = filter.format == Format::Pairs;
         assert!(!pairs || (layout.word == 4 && filter::has_pairs(isa.bytes)));
         let within_run = |word: usize| {
@@ -125,7 +150,7 @@ impl Product {
                     == panel.vectors
                     && depth > 0
             );
-            assert!(panel.vectors <= filter::widest_panel(isa.registers));
+            assert!(panel.vectors <= filter::WIDEST_PANEL);
             let plain = panel.group == 0 && panel.repeats.is_empty();
             let first = if plain { 0 } else { offsets.len() };
             if !plain || offsets.is_empty() {
@@ -172,7 +197,7 @@ impl Product {
         let block = |values: &[f32]| Block::of(&values[..columns]);
         match epilogue {
             Epilogue::Float { bias, activation } => {
-                assert_ne!(filter.format, Format::Integer);
+                assert!(!filter.format.is_integer());
                 let (factors, finish) = match *activation {
                     Activation::None => (bias, Finish::Store),
                     Activation::Clamp(low, f32::INFINITY) => (bias, Finish::Floor(low)),
@@ -182,7 +207,7 @@ impl Product {
                 (block(bias), block(factors), finish)
             }
             Epilogue::Integer { input_zero, bias, requantize } => {
-                assert_eq!(filter.format, Format::Integer);
+                assert!(filter.format.is_integer());
                 let bias = (0..columns).map(|n| isa.dot.bias(bias[n], *input_zero, filter.sums[n]));
                 let bias = Block::of(&bias.collect::<Vec<_>>());
                 match requantize {
@@ -199,7 +224,7 @@ impl Product {
 
     #[inline]
     pub(crate) fn multiply(&self, matrices: &Matrices) {
-        let &Matrices { rows, left, starts, right, residual, out, share } = matrices;
+        let &Matrices { rows, left, starts, right, residual, out, lookahead, share } = matrices;
         let Some(last) = rows.checked_sub(1) else { return };
         let fits = |stride: usize, reach: usize, len: usize| {
             last.checked_mul(stride)
@@ -229,6 +254,7 @@ impl Product {
             weights: weights.as_ptr(),
             weight_step: 0,
             upcoming: 0,
+            lookahead,
             bias: self.bias.view().as_ptr(),
             factors: self.factors.view().as_ptr(),
             finish: self.finish,
@@ -251,6 +277,8 @@ impl Product {
                 }
                 Format::Pairs => with_simd!(self.isa, |s| self
                     .panels::<_, { tile::PAIRS }>(s, &job, rows, share)),
+                Format::NarrowInteger => with_simd!(self.isa, |s| self
+                    .panels::<_, { tile::NARROW }>(s, &job, rows, share)),
                 Format::Integer => with_dot!(self.isa, |s| self
                     .panels::<_, { tile::INTEGER }>(s, &job, rows, share)),
             }
@@ -280,6 +308,7 @@ impl Product {
                     weights: first.weights.wrapping_add(panel.start),
                     weight_step: panel.step,
                     upcoming: if self.streams { span.len() * panel.step } else { 0 },
+                    lookahead: first.lookahead.filter(|_| column == 0),
                     bias: first.bias.wrapping_add(column * 4),
                     factors: first.factors.wrapping_add(column * 4),
                     out: first.out.wrapping_add(column * element),

@@ -4,7 +4,8 @@
 //! form covers dense rows, convolution windows, planar images and transposed matrices.
 #![allow(unsafe_code)]
 
-use super::filter::{Format, has_pairs, widest_panel};
+use super::Lookahead;
+use super::filter::{Format, has_pairs};
 use crate::epilogue::{ByteRange, rescale};
 use crate::simd::{Simd, prefetch, prefetch_far};
 
@@ -29,6 +30,7 @@ pub(super) struct Job<'a> {
     pub weight_step: usize,
     /// The size of this panel, if so many bytes after it are worth asking for.
     pub upcoming: usize,
+    pub lookahead: Option<&'a Lookahead>,
     pub bias: *const u8,
     /// Slopes or scales, as `finish` needs.
     pub factors: *const u8,
@@ -47,6 +49,17 @@ pub(super) const F16: u8 = Format::F16 as u8;
 pub(super) const PAIRS: u8 = Format::Pairs as u8;
 pub(super) const INTEGER: u8 = Format::Integer as u8;
 
+pub(super) const NARROW: u8 = Format::NarrowInteger as u8;
+
+const fn is_integer(format: u8) -> bool {
+    matches!(format, INTEGER | NARROW)
+}
+
+/// Whether weights take half the room that they do in a register. Only single rows use such a format.
+const fn is_narrow(format: u8) -> bool {
+    matches!(format, F16 | NARROW)
+}
+
 /// Computes rows `first..end` in the tallest tiles that fit.
 ///
 /// # Safety
@@ -61,7 +74,7 @@ pub(super) unsafe fn panel<S: Simd, const FORMAT: u8>(
 ) {
     macro_rules! heights {
         ($vectors:literal -> $results:literal: $($rows:literal)*) => {{$(
-            if const { FORMAT != F16 || $rows == 1 } && end - first >= $rows {
+            if const { !is_narrow(FORMAT) || $rows == 1 } && end - first >= $rows {
                 // SAFETY: the caller's promise.
                 first = s.enter(#[inline(always)] move || unsafe {
                     tiles::<S, FORMAT, $rows, $vectors, $results>(s, job, first, end)
@@ -78,7 +91,7 @@ pub(super) unsafe fn panel<S: Simd, const FORMAT: u8>(
                 _ => heights!(4 -> 2: 6 2 1),
             }
         }
-    } else if const { widest_panel(S::REGISTERS) == 4 } {
+    } else if const { S::REGISTERS == 32 } {
         match vectors {
             1 => heights!(1 -> 1: 8 4 1),
             2 => heights!(2 -> 2: 8 4 2 1),
@@ -89,7 +102,8 @@ pub(super) unsafe fn panel<S: Simd, const FORMAT: u8>(
         match vectors {
             1 => heights!(1 -> 1: 8 4 1),
             2 => heights!(2 -> 2: 6 4 2 1),
-            _ => heights!(3 -> 3: 3 1),
+            3 => heights!(3 -> 3: 3 1),
+            _ => heights!(4 -> 4: 1),
         }
     }
     debug_assert_eq!(first, end);
@@ -117,6 +131,11 @@ unsafe fn tiles<
     // SAFETY: the job is valid for rows up to `end`.
     unsafe {
         while first + ROWS <= end {
+            if const { ROWS > 2 }
+                && let Some(lookahead) = job.lookahead
+            {
+                ask(lookahead, first, ROWS);
+            }
             let mut rows = [job.left; ROWS];
             if job.starts.is_empty() {
                 let mut next = job.left.add(first * job.left_stride);
@@ -128,13 +147,13 @@ unsafe fn tiles<
                     *start = start.add(*job.starts.get_unchecked(first + row) as usize);
                 }
             }
-            // The first tiles ask for the next panel, a line for each word, and later ones for nothing new.
+            // The first tiles ask for the next panel, a little with each word, and later ones for nothing new.
             let ahead = job.weights.wrapping_add(if asked < job.upcoming {
                 job.upcoming + asked
             } else {
                 0
             });
-            asked += job.offsets.len() * 64;
+            asked += job.offsets.len() * if S::REGISTERS == 16 { 32 } else { 64 };
             let mut sums;
             if const { FORMAT == PAIRS } {
                 let mut halves = [[s.zero(); VECTORS]; ROWS];
@@ -155,7 +174,7 @@ unsafe fn tiles<
             }
             let out = job.out.add(first * job.out_stride);
             match job.finish {
-                Finish::Requantize(range) if const { FORMAT == INTEGER } => {
+                Finish::Requantize(range) if const { is_integer(FORMAT) } => {
                     store_bytes(s, job, range, out, sums)
                 }
                 _ => store_words::<S, FORMAT, ROWS, RESULTS>(s, job, out, sums),
@@ -164,6 +183,17 @@ unsafe fn tiles<
         }
     }
     first
+}
+
+#[inline(always)]
+fn ask(&Lookahead { start, per_row, planes, plane_stride }: &Lookahead, first: usize, rows: usize) {
+    for plane in 0..planes {
+        let mut at = (first * per_row).next_multiple_of(64);
+        while at < (first + rows) * per_row {
+            prefetch_far(start.wrapping_add(plane * plane_stride + at));
+            at += 64;
+        }
+    }
 }
 
 /// The bias, plus the residual.
@@ -182,7 +212,7 @@ unsafe fn begin<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usi
             for row in &mut sums {
                 row[vector] = bias;
             }
-            if const { FORMAT != INTEGER } && at < job.residual_bytes {
+            if const { !is_integer(FORMAT) } && at < job.residual_bytes {
                 let keep = s.blend_first(job.residual_bytes - at, s.splat_i32(-1), s.zero());
                 let mut from = job.residual.add(first * job.residual_stride + at);
                 for row in &mut sums {
@@ -234,10 +264,23 @@ unsafe fn accumulate<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS
                     for vector in 0..VECTORS {
                         let (a, b) = (sums[row][vector], part[row][vector]);
                         sums[row][vector] =
-                            if FORMAT == INTEGER { s.add_i32(a, b) } else { s.add(a, b) };
+                            if is_integer(FORMAT) { s.add_i32(a, b) } else { s.add(a, b) };
                     }
                 }
             }
+        }
+        // On narrow vectors the loop's own instructions would crowd out the arithmetic.
+        if const { S::REGISTERS == 16 && ROWS * VECTORS >= 12 } {
+            let (pairs, rest) = offsets.as_chunks::<2>();
+            for pair in pairs {
+                prefetch_far(ahead);
+                ahead = ahead.wrapping_add(64);
+                for &offset in pair {
+                    word::<S, FORMAT, ROWS, VECTORS>(s, rows, offset, weights, sums);
+                    weights = weights.wrapping_add(step);
+                }
+            }
+            offsets = rest;
         }
         for &offset in offsets {
             // Taller tiles have no register to spare for this.
@@ -260,13 +303,19 @@ unsafe fn word<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usiz
     weights: *const u8,
     sums: &mut Sums<S, ROWS, VECTORS>,
 ) {
-    let width = if FORMAT == F16 { S::BYTES / 2 } else { S::BYTES };
+    let width = if is_narrow(FORMAT) { S::BYTES / 2 } else { S::BYTES };
     // SAFETY: as in `accumulate`.
     unsafe {
         let mut right = [s.zero(); VECTORS];
         for (vector, slot) in right.iter_mut().enumerate() {
             let from = weights.add(vector * width);
-            *slot = if const { FORMAT == F16 } { s.read_f16(from) } else { s.read(from) };
+            *slot = if const { FORMAT == F16 } {
+                s.read_f16(from)
+            } else if const { FORMAT == NARROW } {
+                s.read_i8_as_i16(from)
+            } else {
+                s.read(from)
+            };
             if const { ROWS == 1 } && (vector * width).is_multiple_of(64) {
                 prefetch(from.wrapping_add(PREFETCH_DISTANCE));
             }
@@ -280,7 +329,7 @@ unsafe fn word<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usiz
             };
             for vector in 0..VECTORS {
                 let sum = &mut sums[row][vector];
-                *sum = if const { FORMAT == INTEGER } {
+                *sum = if const { is_integer(FORMAT) } {
                     s.dot(*sum, left, right[vector])
                 } else {
                     s.mul_add(left, right[vector], *sum)
@@ -310,7 +359,7 @@ unsafe fn store_words<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTOR
     let tail = job.out_bytes - last;
     // SAFETY: the slopes are readable for whole vectors, and each row is writable for `out_bytes`.
     unsafe {
-        if const { FORMAT != INTEGER } {
+        if const { !is_integer(FORMAT) } {
             match job.finish {
                 Finish::Floor(low) => each!(|sum, _| s.max(s.splat(low), *sum)),
                 Finish::Clamp(low, high) => each!(|sum, _| s.clamp(*sum, low, high)),
@@ -357,10 +406,12 @@ unsafe fn store_bytes<S: Simd, const ROWS: usize, const VECTORS: usize>(
             }
         }
         // Four vectors of sums fill one of bytes, so narrow rows that touch are packed together.
-        let touching = stride == VECTORS * S::LANES && bytes == stride;
+        let touching = bytes == VECTORS * S::LANES && (ROWS == 1 || bytes == stride);
         macro_rules! store {
             ($plain:literal) => {
-                if const { (ROWS * VECTORS).is_multiple_of(4) && VECTORS < 3 } && touching {
+                if const { (ROWS * VECTORS).is_multiple_of(4) && (VECTORS < 3 || ROWS == 1) }
+                    && touching
+                {
                     let flat = sums.as_flattened();
                     for at in 0..ROWS * VECTORS / 4 {
                         let four =

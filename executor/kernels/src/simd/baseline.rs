@@ -209,6 +209,13 @@ impl<const DOT: bool> super::Simd for Baseline<DOT> {
     }
 
     #[inline(always)]
+    unsafe fn read_i8_as_i16(self, from: *const u8) -> V {
+        // SAFETY: the caller lends these 8 bytes.
+        let bytes = self.0.splat_u64x2(unsafe { from.cast::<u64>().read_unaligned() });
+        self.0.widen_i8x16(bytes.bitcast()).0.bitcast()
+    }
+
+    #[inline(always)]
     unsafe fn write_first(self, to: *mut u8, count: usize, a: V) {
         // SAFETY: the caller lends `count` bytes.
         unsafe {

@@ -110,6 +110,11 @@ pub(crate) trait Simd: Copy {
     /// # Safety
     /// Half a vector must be readable.
     unsafe fn read_u8_as_i16(self, from: *const u8) -> Self::V;
+    /// Reads `2 * LANES` signed bytes as 16-bit integers.
+    ///
+    /// # Safety
+    /// Half a vector must be readable.
+    unsafe fn read_i8_as_i16(self, from: *const u8) -> Self::V;
     /// Writes the first `count` bytes, at most all.
     ///
     /// # Safety

@@ -246,6 +246,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    unsafe fn read_i8_as_i16(self, from: *const u8) -> __m256 {
+        // SAFETY: the caller lends these 16 bytes.
+        unsafe { cast(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast()))) }
+    }
+
+    #[inline(always)]
     unsafe fn read_u8_as_i16(self, from: *const u8) -> __m256 {
         // SAFETY: the caller lends these 16 bytes.
         unsafe { cast(_mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast()))) }
@@ -379,6 +385,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     unsafe fn read_u8_as_i32(self, from: *const u8) -> __m512 {
         // SAFETY: the caller lends these 16 bytes.
         unsafe { cast(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_i8_as_i16(self, from: *const u8) -> __m512 {
+        // SAFETY: the caller lends these 32 bytes.
+        unsafe { cast(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast()))) }
     }
 
     #[inline(always)]
