@@ -4,6 +4,7 @@ mod bench;
 mod catalogue;
 mod demo;
 mod echo;
+mod gateway;
 mod inputs;
 mod inspect;
 mod model_file;
@@ -39,6 +40,8 @@ enum Subcommand {
     /// Add, replace or remove a model of a running server
     #[command(subcommand)]
     Model(catalogue::Action),
+    /// Answer the Open Inference Protocol over HTTP for a running server
+    Gateway(gateway::Args),
     #[command(name = bench::CLIENT_SUBCOMMAND, hide = true)]
     BenchClient,
 }
@@ -70,6 +73,7 @@ impl Program {
             Ok(Subcommand::Inspect(args)) => inspect::main(&args),
             Ok(Subcommand::Status(args)) => status::main(&args),
             Ok(Subcommand::Model(action)) => catalogue::main(&action),
+            Ok(Subcommand::Gateway(args)) => gateway::main(&args),
             Ok(Subcommand::BenchClient) => bench::client_main(),
             Err(usage) => {
                 let _ = usage.print();

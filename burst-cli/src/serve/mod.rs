@@ -15,11 +15,11 @@ use std::sync::Arc;
 use std::{io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use args::LogFormat;
-pub use args::{Args, name_and_path};
+pub use args::{Args, LogFormat, name_and_path};
 use burst_fmq::wait::Budget;
 use burst_server::{Batched, Config, Format, Listener, Preference, Server, Source};
 use nix::sys::signal::{SigSet, Signal};
+pub use process::raise_limit;
 use rustix::process::Resource;
 use sandbox::Sandbox;
 use systemd::Supervisor;
@@ -29,7 +29,9 @@ use crate::echo;
 use crate::model_file::ModelFile;
 
 pub fn main(args: &Args) -> Result<()> {
-    start_logging(args);
+    // A private server shares its owner's standard error.
+    let default = if args.private { LevelFilter::ERROR } else { LevelFilter::INFO };
+    start_logging(args.log.unwrap_or(default), args.log_format);
     let owner = args.private.then(socket_on_stdin).transpose()?;
     let (activated, supervisor) = if args.private {
         Default::default()
@@ -48,7 +50,7 @@ pub fn main(args: &Args) -> Result<()> {
     if let Some(cpus) = &args.scheduling.cpus {
         cpus.pin()?;
     }
-    process::raise_limit(Resource::Nofile);
+    raise_limit(Resource::Nofile);
     if let Some(dir) = &args.cache_dir {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(dir);
         made.with_context(|| format!("cannot make the cache directory {dir:?}"))?;
@@ -153,15 +155,13 @@ fn stop_after(
     Ok(())
 }
 
-fn start_logging(args: &Args) {
-    // A private server shares its owner's standard error.
-    let default = if args.private { LevelFilter::ERROR } else { LevelFilter::INFO };
+pub fn start_logging(level: LevelFilter, format: LogFormat) {
     let logger = tracing_subscriber::fmt()
-        .with_max_level(args.log.unwrap_or(default))
+        .with_max_level(level)
         .with_target(false)
         .with_writer(io::stderr)
         .log_internal_errors(false);
-    let _ = match args.log_format {
+    let _ = match format {
         LogFormat::Text => logger.try_init(),
         LogFormat::Json => logger.json().flatten_event(true).try_init(),
     };

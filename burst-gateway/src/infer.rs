@@ -1,0 +1,134 @@
+//! One inference, from its body to its response.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::Request;
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
+use axum::response::Response;
+use burst_client::Deadline;
+
+use crate::body::{self, Share};
+use crate::error::{Error, JSON, Result};
+use crate::model::Model;
+use crate::protocol::{self, Inference, Step};
+use crate::routes::Shared;
+use crate::sequence::Sequence;
+
+const JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
+const BINARY: HeaderValue = HeaderValue::from_static("application/octet-stream");
+
+/// Parsing or printing more than this would hold up other connections for about 100 us.
+const MAX_INLINE_BYTES: usize = 16 << 10;
+
+/// A request that has been read, and given a place in its model's queue.
+struct Admitted {
+    model: Arc<Model>,
+    body: Vec<u8>,
+    json_len: Option<usize>,
+    arrival: Deadline,
+    _shares: [Share; 2],
+}
+
+pub async fn infer(shared: Arc<Shared>, name: &str, request: Request) -> Result<Response> {
+    let (arrival, config) = (Deadline::after(Duration::ZERO), &shared.config);
+    let (head, body) = request.into_parts();
+    let reading = tokio::time::timeout(config.timeout, body::read(body, &shared.buffered, config));
+    let late = |_| Error::new(StatusCode::REQUEST_TIMEOUT, "the body did not come in time");
+    let (body, bytes) = reading.await.map_err(late)??;
+    let (model, json_len) = (shared.catalog.snapshot()?.model(name)?, json_len(&head.headers)?);
+    let place = model.queue.take_one_within(config.max_queue).ok_or_else(|| {
+        let message = format!("the model's queue is at the limit of {}", config.max_queue);
+        Error::new(StatusCode::TOO_MANY_REQUESTS, message)
+    })?;
+    // In a task of its own, so that a caller who hangs up frees no place that is still being used.
+    tokio::spawn(answer(
+        shared,
+        Admitted { model, body, json_len, arrival, _shares: [bytes, place] },
+    ))
+    .await?
+}
+
+fn json_len(headers: &HeaderMap) -> Result<Option<usize>> {
+    if let Some(encoding) = headers.get(header::CONTENT_ENCODING).filter(|it| *it != "identity") {
+        let message = format!("the content encoding {encoding:?} is not supported");
+        return Err(Error::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
+    }
+    let parse = |value: &HeaderValue| {
+        let len = value.to_str().ok().and_then(|text| text.parse().ok());
+        len.ok_or_else(|| {
+            Error::invalid(format!("{value:?} is no Inference-Header-Content-Length"))
+        })
+    };
+    headers.get(JSON_LENGTH).map(parse).transpose()
+}
+
+async fn answer(shared: Arc<Shared>, admitted: Admitted) -> Result<Response> {
+    let Admitted { model, body, json_len, arrival, _shares } = admitted;
+    let (reader, size) = (Arc::clone(&shared), cost(body.len(), json_len));
+    let (model, inference, sequence) =
+        offload(size, move || understand(&reader, model, &body, json_len)).await?;
+    let Inference { inputs, wanted, timeout } = inference;
+    let timeout = timeout.unwrap_or(Duration::MAX).min(shared.config.timeout);
+    let deadline =
+        Deadline(arrival.0.saturating_add(timeout.as_nanos().try_into().unwrap_or(u64::MAX)));
+
+    let outputs = match &sequence {
+        Some((sequence, step)) => shared.sequences.run(sequence, step, &inputs, deadline).await?,
+        None => model.run(&inputs, deadline).await?,
+    };
+    drop(inputs);
+
+    let tensors = outputs.into_tensors();
+    let size = tensors.iter().map(|tensor| tensor.bytes().len()).sum();
+    let (body, json_len) =
+        offload(size, move || protocol::print(&model.interface, &wanted, &tensors)).await?;
+    let mut response = Response::new(body::counted(body, &shared.buffered));
+    let headers = response.headers_mut();
+    headers.insert(header::CONTENT_TYPE, if json_len.is_some() { BINARY } else { JSON });
+    headers.extend(json_len.map(|len| (JSON_LENGTH, HeaderValue::from(len))));
+    Ok(response)
+}
+
+/// The work of reading a body, in bytes of JSON. Binary data is only copied, some 32 times faster.
+fn cost(len: usize, json_len: Option<usize>) -> usize {
+    json_len.map_or(len, |json_len| json_len.saturating_add(len / 32))
+}
+
+type Understood = (Arc<Model>, Inference, Option<(Arc<Sequence>, Step)>);
+
+fn understand(
+    shared: &Shared,
+    model: Arc<Model>,
+    body: &[u8],
+    json_len: Option<usize>,
+) -> Result<Understood> {
+    let parsed = protocol::parse(body, json_len)?;
+    let (sequences, step) = (&shared.sequences, parsed.step()?);
+    if step.is_none() && model.interface.stateful {
+        return Err(Error::invalid(
+            "the model has state, so a request needs a sequence_id, and the first a sequence_start",
+        ));
+    }
+    let continued = step.as_ref().filter(|step| !step.starts);
+    let continued =
+        continued.map(|step| sequences.find(&model.interface.name, &step.id)).transpose()?;
+    let model = continued.as_ref().map_or(model, |sequence| Arc::clone(&sequence.model));
+    let inference = parsed.fit(&model.interface)?;
+    let sequence = match (continued, step) {
+        (Some(sequence), Some(step)) => Some((sequence, step)),
+        (None, Some(step)) => {
+            Some((sequences.start(&model, &step.id, shared.config.max_sequences)?, step))
+        }
+        (_, None) => None,
+    };
+    Ok((model, inference, sequence))
+}
+
+/// Does small work here, and large work on another thread.
+async fn offload<T: Send + 'static>(
+    size: usize,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    if size <= MAX_INLINE_BYTES { work() } else { tokio::task::spawn_blocking(work).await? }
+}

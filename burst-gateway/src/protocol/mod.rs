@@ -1,0 +1,84 @@
+//! The bodies of the Open Inference Protocol and its binary tensor extension. No I/O.
+
+mod elements;
+mod request;
+mod response;
+
+use std::collections::HashMap;
+
+use burst_client::{DataType, Signature, TensorSpec};
+pub use request::{Inference, SequenceId, Step, parse};
+pub use response::{Wanted, print};
+use serde_json::{Value, json};
+
+/// How HTTP callers see a model.
+pub struct Interface {
+    pub name: String,
+    pub stateful: bool,
+    inputs: Side,
+    outputs: Side,
+}
+
+struct Side {
+    specs: Vec<TensorSpec>,
+    positions: HashMap<String, usize>,
+}
+
+impl Interface {
+    pub fn new(name: &str, signature: &Signature) -> Self {
+        Self {
+            name: name.into(),
+            stateful: signature.stateful,
+            inputs: Side::new(&signature.inputs, "input"),
+            outputs: Side::new(&signature.outputs, "output"),
+        }
+    }
+
+    pub fn metadata(&self) -> Value {
+        let (inputs, outputs) = (self.inputs.metadata(), self.outputs.metadata());
+        json!({ "name": self.name, "platform": "burst", "inputs": inputs, "outputs": outputs })
+    }
+}
+
+impl Side {
+    /// The protocol knows tensors only by name, so names that do not tell them apart are replaced.
+    fn new(specs: &[TensorSpec], role: &str) -> Self {
+        let positions = |specs: &[TensorSpec]| -> HashMap<_, _> {
+            specs.iter().enumerate().map(|(index, spec)| (spec.name.clone(), index)).collect()
+        };
+        let (named, mut specs) = (positions(specs), specs.to_vec());
+        if named.len() < specs.len() || named.contains_key("") {
+            for (index, spec) in specs.iter_mut().enumerate() {
+                spec.name = format!("{role}_{index}");
+            }
+        }
+        Self { positions: positions(&specs), specs }
+    }
+
+    fn metadata(&self) -> Value {
+        let describe = |spec: &TensorSpec| {
+            // The protocol cannot say that even the rank is open.
+            let dims = spec.shape.dims().unwrap_or(&[None]).iter();
+            let shape = Value::from_iter(dims.map(|dim| dim.map_or(json!(-1), Value::from)));
+            json!({ "name": spec.name, "datatype": datatype(spec.dtype), "shape": shape })
+        };
+        self.specs.iter().map(describe).collect()
+    }
+}
+
+fn datatype(dtype: DataType) -> &'static str {
+    match dtype {
+        DataType::F16 => "FP16",
+        DataType::F32 => "FP32",
+        DataType::F64 => "FP64",
+        DataType::I8 => "INT8",
+        DataType::I16 => "INT16",
+        DataType::I32 => "INT32",
+        DataType::I64 => "INT64",
+        DataType::U8 => "UINT8",
+        DataType::U16 => "UINT16",
+        DataType::U32 => "UINT32",
+        DataType::U64 => "UINT64",
+        DataType::Bool => "BOOL",
+    }
+}

@@ -1,0 +1,84 @@
+//! Restarts, replacement, stopping and metrics.
+
+use std::net::TcpStream;
+use std::thread;
+
+use burst_gateway::Config;
+use burst_server::Function;
+use serde_json::json;
+
+use crate::rig::{Gate, Reply, Rig, eventually, number, unary};
+
+#[test]
+fn it_is_live_but_not_ready_until_the_server_is_back() {
+    let mut rig = Rig::start(Config::default(), |server| server.add_model("m", unary(|x| x + 1)));
+    let request = number(1, json!({}));
+    assert_eq!(rig.infer("m", &request).data(), json!([2]));
+    rig.server.stop();
+    eventually(|| rig.has_metric("burst_up 0"));
+    for reply in
+        [rig.get("/v2/health/ready"), rig.get("/v2/models/m/ready"), rig.infer("m", &request)]
+    {
+        reply.is_error(503, "cannot be reached");
+    }
+    assert_eq!(rig.get("/v2/health/live").code, 200);
+    rig.serve(|server| server.add_model("m", unary(|x| x + 2)));
+    assert_eq!(rig.infer("m", &request).data(), json!([3]));
+}
+
+#[test]
+fn replacing_a_model_under_load_loses_no_call_and_mixes_up_none() {
+    const VERSIONS: i32 = 5;
+    let version = |version| unary(move |x| 10 * x + version);
+    let rig = Rig::start(Config::default(), |server| server.add_model("m", version(0)));
+    let call =
+        |x| rig.infer("m", &number(x, json!({}))).data()[0].as_i64().unwrap() as i32 - 10 * x;
+    thread::scope(|scope| {
+        for caller in 1..=4 {
+            scope.spawn(move || {
+                let mut seen = (caller * 1_000_000..).map(call);
+                assert_eq!(seen.find(|version| !(0..VERSIONS).contains(version)), Some(VERSIONS));
+            });
+        }
+        for next in 1..=VERSIONS {
+            rig.server.add_model("m", version(next));
+            eventually(|| call(0) == next);
+        }
+    });
+    let lanes: u64 = Config::default().concurrency.get().into();
+    eventually(|| rig.server.report().bursts == lanes);
+}
+
+#[test]
+fn stopping_answers_the_requests_in_flight() {
+    let gate = Gate::default();
+    let rig = Rig::start(Config::default(), |server| server.add_model("m", gate.model()));
+    let waiting = rig.post("m", "", number(4, json!({})).to_string().as_bytes());
+    gate.await_calls(1);
+    rig.stopper.stop();
+    eventually(|| TcpStream::connect(rig.address).is_err());
+    gate.open();
+    assert_eq!(Reply::read(&waiting).data(), json!([4]));
+}
+
+#[test]
+fn metrics_count_calls_and_keep_names_as_text() {
+    let rig = Rig::start(Config::default(), |server| {
+        server.add_model("a\"\\\n", unary(|x| x));
+        server.add_model("fails", Function::bytes(|_| Err("no")));
+    });
+    rig.infer("a%22%5C%0A", &number(1, json!({}))).data();
+    let input = json!({ "name": "request", "datatype": "UINT8", "shape": [1], "data": [1] });
+    rig.infer("fails", &json!({ "inputs": [input] })).is_error(500, "no");
+    for line in [
+        r#"burst_requests_total{model="a\"\\\n"} 1"#,
+        r#"burst_compute_seconds_bucket{model="a\"\\\n",le="+Inf"} 1"#,
+        r#"burst_queue_seconds_count{model="a\"\\\n"} 1"#,
+        r#"burst_failures_total{model="fails",status="GeneralFailure"} 1"#,
+        r#"burst_gateway_inferences_total{code="200"} 1"#,
+        r#"burst_gateway_inferences_total{code="500"} 1"#,
+        "burst_clients 1",
+    ] {
+        eventually(|| rig.has_metric(line));
+    }
+}
