@@ -24,7 +24,7 @@ impl Backend for Polynomials {
             signature: Signature {
                 inputs: any_length("x"),
                 outputs: any_length("y"),
-                stateful: false,
+                ..Signature::default()
             },
         }))
     }

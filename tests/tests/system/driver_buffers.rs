@@ -99,7 +99,7 @@ fn invalid_allocations_are_refused() {
     ] {
         assert_invalid(device.allocate(shape, roles), text);
     }
-    for rows_wanted in [1 << 40, 1 << 60] {
+    for rows_wanted in [1 << 40, usize::MAX] {
         let outcome = device.allocate([rows_wanted, 2], &[input(&rows, 0)]);
         assert!(outcome.is_err(), "{rows_wanted} rows were allocated");
     }

@@ -191,6 +191,23 @@ fn clients_that_prepare_the_same_bytes_share_one_model() {
 }
 
 #[test]
+fn shared_weights_take_memory_once() {
+    let server = server();
+    let graph = graphs::dense(1024);
+    let run = || {
+        let burst = server.prepare(&graph).burst().unwrap();
+        burst.execution().unwrap().run().unwrap();
+        burst
+    };
+    let _first = [run(), run()];
+    let before = server.process.memory("RssAnon");
+    let _others = [(); 12].map(|()| run());
+    // The allocator may keep some of the passing copies of the file.
+    assert!(server.process.memory("RssAnon") < before + 12 * (4 << 20) * 2 / 3);
+    assert_eq!(server.report().prepared_models, 1);
+}
+
+#[test]
 fn the_same_bytes_with_other_external_data_are_another_model() {
     let server = server();
     let onnx = OnnxGraph::new().input(graphs::float("x")).external(

@@ -106,6 +106,18 @@ fn a_server_that_stays_away_is_an_error_until_it_is_back() {
 }
 
 #[test]
+fn reconnecting_does_not_outlast_a_calls_deadline() {
+    let (mut server, device) = connected();
+    let burst = device.open("shout").unwrap().burst().unwrap();
+    server.process.kill();
+    let started = std::time::Instant::now();
+    for _ in 0..3 {
+        burst.execute(Request::new().input(&b"a"[..]).timeout(ms(20))).unwrap_err();
+    }
+    assert!(started.elapsed() < PATIENCE / 2);
+}
+
+#[test]
 fn a_private_server_is_started_again() {
     let mut command = helper();
     command.arg("serve-private");
