@@ -1,0 +1,44 @@
+"""Descriptions of a model's inputs and outputs."""
+
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
+
+
+class Quantization(NamedTuple):
+    """`real = scale * (stored - zero_point)`, for the whole tensor or along `axis`."""
+
+    scales: list[float]
+    zero_points: list[int]
+    axis: int | None
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output. An open dimension is its name in the model, or else None."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: list[int | str | None]
+    quantization: Quantization | None
+
+    @property
+    def type(self) -> str:
+        """As ONNX Runtime writes it, such as "tensor(float)"."""
+        return f"tensor({_ONNX_TYPE_NAMES.get(self.dtype.name, self.dtype.name)})"
+
+
+def node_arg(
+    name: str,
+    dtype: np.dtype[Any],
+    dims: list[int | None] | None,
+    dim_names: list[str],
+    quantization: tuple[list[float], list[int], int | None] | None,
+) -> NodeArg:
+    pairs = zip_longest(dims, dim_names[: len(dims)]) if dims else ()
+    shape = [(label or None) if size is None else size for size, label in pairs]
+    return NodeArg(name, dtype, shape, Quantization(*quantization) if quantization else None)

@@ -1,0 +1,131 @@
+"""A model in another process. `run` itself is native."""
+
+import asyncio
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import _launcher, _native, _options
+from ._arrays import Array
+from ._binding import IOBinding
+from ._metadata import NodeArg, node_arg
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class InferenceSession(_native.Session):
+    """A TFLite or ONNX model in a private server, or any model in the server at `socket`.
+
+    With `socket`, a string is a name that the server serves, or else a file to prepare there.
+    `timeout` is the limit in seconds of calls that set none, and `connect_timeout` is how long to
+    wait for a server that is not there. `device` chooses among the server's engines.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: Any = None,
+        providers: _options.Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        socket: str | os.PathLike[str] | None = None,
+        device: str | None = None,
+        timeout: float = 60.0,
+        connect_timeout: float = 5.0,
+    ) -> None:
+        private = socket is None
+        self._providers = _options.honoured_providers(
+            providers, provider_options, private and device == _options.ONNX_RUNTIME
+        )
+        self._timeout = timeout
+        # Paths are made absolute because reconnecting may come after a change of directory.
+        model = path_or_bytes
+        if isinstance(model, os.PathLike) or (private and isinstance(model, str)):
+            model = Path(model).absolute()
+        address: _native.Address
+        if socket is None:
+            options = _options.server_options(sess_options, device, self._providers)
+            address = (sys.executable, _launcher.ARGUMENTS, options)
+        else:
+            address = Path(socket).absolute()
+        self._recipe = (model, address, device, timeout, connect_timeout)
+        self._open(*self._recipe)
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The model's inputs, in its own order."""
+        return [node_arg(*described) for described in self._describe()[0]]
+
+    def get_outputs(self) -> list[NodeArg]:
+        """The model's outputs, in its own order."""
+        return [node_arg(*described) for described in self._describe()[1]]
+
+    def get_providers(self) -> list[str]:
+        """The providers that were asked for and honoured."""
+        return list(self._providers)
+
+    async def run_async(
+        self,
+        output_names: Sequence[str | int] | None,
+        input_feed: Mapping[str, Any] | Sequence[Any],
+        *,
+        timeout: float | None = None,
+    ) -> list[Array]:
+        """As `run`, without blocking the event loop."""
+        timeout = self._timeout if timeout is None else timeout
+        deadline = time.monotonic() + timeout
+
+        def time_left() -> float:
+            return max(deadline - time.monotonic(), 0.0)
+
+        pending = self._submit(output_names, input_feed, timeout)
+        if pending is None:
+            return await asyncio.to_thread(
+                lambda: self.run(output_names, input_feed, timeout=time_left())
+            )
+        try:
+            while isinstance(progress := pending.poll(), int):
+                await _readable(progress, time_left())
+            return progress
+        finally:
+            pending.close()
+
+    def io_binding(self, *, timing: bool = False) -> IOBinding:
+        """Arrays that the server uses in place, with a model state of their own."""
+        return IOBinding(self, timing)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """ONNX Runtime's way to say `iobinding.run()`."""
+        iobinding.run(run_options)
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Callable[[], "InferenceSession"], tuple[()], dict[str, Any]]:
+        return partial(_unopened, type(self)), (), self.__dict__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._open(*self._recipe)
+
+
+def _unopened(kind: type[InferenceSession]) -> InferenceSession:
+    return kind.__new__(kind)
+
+
+async def _readable(descriptor: int, timeout: float) -> None:
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, woken.set)
+    timer = loop.call_later(timeout, woken.set)
+    try:
+        await woken.wait()
+    finally:
+        timer.cancel()
+        loop.remove_reader(descriptor)

@@ -1,0 +1,338 @@
+//! The base class of `IOBinding`: a burst of its own, with arguments in arrays that never move.
+
+use std::sync::Arc;
+
+use burst_client::{Burst, Error, Memory, PreparedModel, Region, Result, TensorSpec};
+use burst_fmq::fork::Origin;
+use burst_server::ViewMut;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use crate::array::{Array, bytes_of};
+use crate::call::Call;
+use crate::error::{BurstError, OrRaise, invalid};
+use crate::ports::position;
+use crate::session::Session;
+use crate::wait::{Guard, Limit};
+
+#[pyclass(frozen, subclass, module = "burst._native")]
+pub struct Binding {
+    session: Py<Session>,
+    origin: Origin,
+    places: Arc<Mutex<Places>>,
+}
+
+/// Shared memory for one argument.
+#[derive(Clone)]
+struct Place {
+    region: Region,
+    dims: Vec<usize>,
+}
+
+/// An input that each call's output replaces.
+struct State {
+    output: usize,
+    dims: Vec<usize>,
+    initial: Vec<u8>,
+    /// The value, until an execution takes it over.
+    carried: Option<Vec<u8>>,
+}
+
+enum Input {
+    Unbound,
+    Shared(Place),
+    /// A caller's array, which is copied in on every call.
+    Copied(Place, Py<PyAny>),
+    State(State),
+}
+
+struct Places {
+    burst: Burst,
+    measure: bool,
+    inputs: Vec<Input>,
+    outputs: Vec<Option<Place>>,
+    /// `None` after any change of place.
+    call: Option<Call>,
+}
+
+#[pymethods]
+impl Binding {
+    #[new]
+    fn new(session: Bound<'_, Session>, timing: bool) -> PyResult<Self> {
+        let limit = Limit::none(session.py());
+        let model = session.get().opened()?.link(&limit, |link| link.model.clone())?;
+        let places = limit.in_background(move || Places::new(model, timing))?;
+        let places = Arc::new(Mutex::new(places));
+        Ok(Self { session: session.unbind(), origin: Origin::here(), places })
+    }
+
+    /// The array that calls read this input from. A new shape makes a new array.
+    #[pyo3(signature = (name, shape=None))]
+    fn input<'py>(
+        &self,
+        name: &Bound<'py, PyAny>,
+        shape: Option<Vec<usize>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (index, spec) = self.find_input(name)?;
+        let mut places = self.lock(&Limit::none(name.py()))?;
+        let place = places.place_input(index, spec, shape)?;
+        let array = place.array(name.py(), spec);
+        places.inputs[index] = Input::Shared(place);
+        array
+    }
+
+    /// The array that calls write this output to. A new shape makes a new array.
+    #[pyo3(signature = (name, shape=None))]
+    fn output<'py>(
+        &self,
+        name: &Bound<'py, PyAny>,
+        shape: Option<Vec<usize>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (index, spec) = self.find_output(name)?;
+        let places = &mut *self.lock(&Limit::none(name.py()))?;
+        if places.feeds_back(index) {
+            return Err(invalid(format!("{spec} is state; read it with copy_output")));
+        }
+        let (place, is_new) = Place::find(places.outputs[index].as_ref(), spec, shape)?;
+        if is_new {
+            places.discard_call();
+        }
+        places.outputs[index].insert(place).array(name.py(), spec)
+    }
+
+    /// Has every call copy this input from an array of yours.
+    fn bind_cpu_input(
+        &self,
+        name: &Bound<'_, PyAny>,
+        arr_on_cpu: Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let (index, spec) = self.find_input(name)?;
+        let dims = Array::checked(arr_on_cpu.clone(), spec)?.dims().to_vec();
+        let mut places = self.lock(&Limit::none(name.py()))?;
+        let place = places.place_input(index, spec, Some(dims))?;
+        places.inputs[index] = Input::Copied(place, arr_on_cpu.unbind());
+        Ok(())
+    }
+
+    /// Makes each call's output the next call's input, starting from `initial` or zeros.
+    #[pyo3(signature = (output, input, initial=None))]
+    fn bind_state(
+        &self,
+        output: &Bound<'_, PyAny>,
+        input: &Bound<'_, PyAny>,
+        initial: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let (py, (output, _), (input, spec)) =
+            (input.py(), self.find_output(output)?, self.find_input(input)?);
+        let initial = initial.map(|initial| Array::checked(initial, spec)).transpose()?;
+        let dims = initial.as_ref().map(|initial| initial.dims().to_vec());
+        let dims = dims.or_else(|| spec.shape.to_fixed());
+        let dims =
+            dims.ok_or_else(|| invalid(format!("the state {spec} needs an initial value")))?;
+        let place = Place::new(spec, dims).or_raise()?;
+        initial.map_or(Ok(()), |initial| initial.copy_to(place.bytes()))?;
+
+        let mut places = self.lock(&Limit::none(py))?;
+        places.discard_call();
+        places.outputs[output] = None;
+        let initial = place.bytes().to_vec();
+        places.inputs[input] =
+            Input::State(State { output, dims: place.dims, initial, carried: None });
+        Ok(())
+    }
+
+    /// Runs the model on the bound arrays.
+    #[pyo3(signature = (run_options=None, *, timeout=None))]
+    fn run<'py>(
+        &self,
+        py: Python<'py>,
+        run_options: Option<Bound<'py, PyAny>>,
+        timeout: Option<f64>,
+    ) -> PyResult<()> {
+        let opened = self.session.get().opened()?;
+        opened.check_open()?;
+        let limit = opened.limit(py, timeout)?.with(run_options)?;
+        let mut places = self.lock(&limit)?;
+        for (input, spec) in places.inputs.iter().zip(&opened.ports.signature.inputs) {
+            match input {
+                Input::Unbound => return Err(invalid(format!("the input {spec} is not bound"))),
+                Input::Copied(place, array) => {
+                    Array::checked(array.bind(py).clone(), spec)?.copy_to(place.bytes())?;
+                }
+                Input::Shared(_) | Input::State(_) => {}
+            }
+        }
+        loop {
+            if let Some(call) = &mut places.call
+                && call.submit(limit.deadline)?
+            {
+                return call.wait(&limit);
+            }
+            places = limit.set_up(places, Places::set_up)?;
+        }
+    }
+
+    /// A copy of any output of the last call.
+    fn copy_output<'py>(&self, name: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let (py, (index, spec)) = (name.py(), self.find_output(name)?);
+        let places = &mut *self.lock(&Limit::none(py))?;
+        let call = places.call.as_mut().ok_or(Error::NoResult).or_raise()?;
+        let Some(place) = &places.outputs[index] else { return call.output(py, index, None) };
+        let dims = call.execution.output_dims(index).or_raise()?;
+        Array::unfilled(py, spec.dtype, &dims)?.fill(*place.bytes())
+    }
+
+    /// Puts the model's own state and every bound state back to the start.
+    fn reset(&self, py: Python<'_>) -> PyResult<()> {
+        let limit = Limit::none(py);
+        limit.set_up(self.lock(&limit)?, Places::reset).map(drop)
+    }
+
+    fn _timing(&self, py: Python<'_>) -> PyResult<Option<(f64, f64)>> {
+        let places = self.lock(&Limit::none(py))?;
+        let timing = places.call.as_ref().and_then(|call| call.execution.timing());
+        Ok(timing.map(|timing| (timing.on_device.as_secs_f64(), timing.in_driver.as_secs_f64())))
+    }
+}
+
+impl Binding {
+    #[inline]
+    fn lock(&self, limit: &Limit<'_>) -> PyResult<Guard<Places>> {
+        if self.origin.is_inherited() {
+            return Err(BurstError::new_err(
+                "this binding came through fork, and its arrays are the parent's; make a new one",
+            ));
+        }
+        limit.lock(&self.places)
+    }
+
+    fn find_input(&self, name: &Bound<'_, PyAny>) -> PyResult<(usize, &TensorSpec)> {
+        let specs = &self.session.get().opened()?.ports.signature.inputs;
+        position(specs, name).map(|index| (index, &specs[index]))
+    }
+
+    fn find_output(&self, name: &Bound<'_, PyAny>) -> PyResult<(usize, &TensorSpec)> {
+        let specs = &self.session.get().opened()?.ports.signature.outputs;
+        position(specs, name).map(|index| (index, &specs[index]))
+    }
+}
+
+impl Place {
+    fn new(spec: &TensorSpec, dims: Vec<usize>) -> Result<Self> {
+        spec.check(spec.dtype, &dims)?;
+        let len = spec.dtype.byte_len(&dims).unwrap_or(usize::MAX);
+        Ok(Self { region: Memory::new(len.max(1))?.region(0..len), dims })
+    }
+
+    /// `old` if that will do, or else a new place; and whether it is new.
+    fn find(
+        old: Option<&Self>,
+        spec: &TensorSpec,
+        dims: Option<Vec<usize>>,
+    ) -> PyResult<(Self, bool)> {
+        if let Some(old) = old.filter(|old| dims.as_ref().is_none_or(|dims| *dims == old.dims)) {
+            return Ok((old.clone(), false));
+        }
+        let dims = dims.or_else(|| spec.shape.to_fixed());
+        let dims = dims.ok_or_else(|| invalid(format!("the array for {spec} needs a shape")))?;
+        Ok((Self::new(spec, dims).or_raise()?, true))
+    }
+
+    fn bytes(&self) -> ViewMut<'_, u8> {
+        bytes_of(&self.region.memory).slice(0..self.region.len)
+    }
+
+    fn array<'py>(&self, py: Python<'py>, spec: &TensorSpec) -> PyResult<Bound<'py, PyAny>> {
+        Array::over(py, spec.dtype, &self.dims, &self.region.memory).map(Array::into_any)
+    }
+}
+
+impl Places {
+    fn new(model: PreparedModel, measure: bool) -> Result<Self> {
+        let inputs = model.signature().inputs.iter().map(|_| Input::Unbound).collect();
+        let place = |spec: &TensorSpec| spec.shape.to_fixed().map(|dims| Place::new(spec, dims));
+        let outputs = model.signature().outputs.iter().map(|spec| place(spec).transpose());
+        let outputs = outputs.collect::<Result<_>>()?;
+        Ok(Self { burst: model.burst()?, measure, inputs, outputs, call: None })
+    }
+
+    /// The input's place, or a new one. The caller says next how it is filled.
+    fn place_input(
+        &mut self,
+        index: usize,
+        spec: &TensorSpec,
+        dims: Option<Vec<usize>>,
+    ) -> PyResult<Place> {
+        let old = match &self.inputs[index] {
+            Input::Shared(place) | Input::Copied(place, _) => Some(place),
+            Input::State(_) => return Err(invalid(format!("{spec} is bound as state"))),
+            Input::Unbound => None,
+        };
+        let (place, is_new) = Place::find(old, spec, dims)?;
+        if is_new {
+            self.discard_call();
+        }
+        Ok(place)
+    }
+
+    fn feeds_back(&self, output: usize) -> bool {
+        self.inputs
+            .iter()
+            .any(|input| matches!(input, Input::State(state) if state.output == output))
+    }
+
+    fn states(inputs: &mut [Input]) -> impl Iterator<Item = (usize, &mut State)> {
+        inputs.iter_mut().enumerate().filter_map(|(index, input)| match input {
+            Input::State(state) => Some((index, state)),
+            _ => None,
+        })
+    }
+
+    fn discard_call(&mut self) {
+        let Some(mut call) = self.call.take() else { return };
+        for (index, state) in Self::states(&mut self.inputs) {
+            state.carried = call.execution.input_bytes_mut(index).ok().map(|bytes| bytes.to_vec());
+        }
+    }
+
+    fn set_up(&mut self) -> Result<()> {
+        if let Some(call) = &mut self.call {
+            return call.refresh();
+        }
+        let mut builder = self.burst.execution_builder().measure(self.measure);
+        for (index, input) in self.inputs.iter().enumerate() {
+            builder = match input {
+                Input::Shared(Place { region, dims })
+                | Input::Copied(Place { region, dims }, _) => {
+                    builder.input_dims(index, dims).bind_input(index, region.clone())
+                }
+                Input::State(State { output, dims, .. }) => {
+                    builder.input_dims(index, dims).feed_back(*output, index)
+                }
+                Input::Unbound => builder,
+            };
+        }
+        for (index, output) in self.outputs.iter().enumerate() {
+            if let Some(Place { region, dims }) = output {
+                builder = builder.output_dims(index, dims).bind_output(index, region.clone());
+            }
+        }
+        self.call = Some(Call::new(builder.build()?));
+        self.load_states()
+    }
+
+    fn reset(&mut self) -> Result<()> {
+        self.burst.reset()?;
+        Self::states(&mut self.inputs).for_each(|(_, state)| state.carried = None);
+        self.load_states()
+    }
+
+    fn load_states(&mut self) -> Result<()> {
+        let Some(call) = &mut self.call else { return Ok(()) };
+        for (index, state) in Self::states(&mut self.inputs) {
+            let value = state.carried.as_ref().unwrap_or(&state.initial);
+            call.execution.input_bytes_mut(index)?.copy_from_slice(value);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,131 @@
+//! A model's inputs and outputs, as Python names them.
+
+use burst_client::{Quantization, Signature, TensorSpec};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use smallvec::SmallVec;
+
+use crate::array::{Array, descriptor};
+use crate::error::{OrRaise, invalid};
+
+pub type Few<T> = SmallVec<[T; 4]>;
+
+pub struct Ports {
+    pub signature: Signature,
+    input_names: Vec<Py<PyString>>,
+    output_dims: Vec<Option<Vec<usize>>>,
+}
+
+impl Ports {
+    pub fn new(py: Python<'_>, signature: Signature) -> Self {
+        let intern = |spec: &TensorSpec| PyString::intern(py, &spec.name).unbind();
+        Self {
+            input_names: signature.inputs.iter().map(intern).collect(),
+            output_dims: signature.outputs.iter().map(|spec| spec.shape.to_fixed()).collect(),
+            signature,
+        }
+    }
+
+    /// Checks a mapping from names to values, or a list of values, and puts it in the model's order.
+    #[inline]
+    pub fn inputs<'py>(&self, feed: &Bound<'py, PyAny>) -> PyResult<Few<Array<'py>>> {
+        let Ok(feed) = feed.cast::<PyDict>() else { return self.unusual_inputs(feed) };
+        let specs = &self.signature.inputs;
+        if feed.len() != specs.len() {
+            return Err(self.misnamed(feed));
+        }
+        let mut arrays = Few::new();
+        for (spec, name) in specs.iter().zip(&self.input_names) {
+            let value = feed.get_item(name)?.ok_or_else(|| self.misnamed(feed))?;
+            arrays.push(Array::checked(value, spec)?);
+        }
+        Ok(arrays)
+    }
+
+    fn unusual_inputs<'py>(&self, feed: &Bound<'py, PyAny>) -> PyResult<Few<Array<'py>>> {
+        if feed.is_instance_of::<PyList>() || feed.is_instance_of::<PyTuple>() {
+            let values: Vec<Bound<'py, PyAny>> = feed.extract()?;
+            self.signature.check_input_count(values.len()).or_raise()?;
+            let pairs = values.into_iter().zip(&self.signature.inputs);
+            pairs.map(|(value, spec)| Array::checked(value, spec)).collect()
+        } else if feed.hasattr("keys")? {
+            self.inputs(&feed.py().get_type::<PyDict>().call1((feed,))?)
+        } else {
+            let given = feed.get_type().name()?;
+            Err(invalid(format!("the inputs must be a mapping or a list, not {given}")))
+        }
+    }
+
+    #[cold]
+    fn misnamed(&self, feed: &Bound<'_, PyDict>) -> PyErr {
+        let given = Vec::from_iter(feed.keys().iter().map(|key| key.to_string()));
+        invalid(format!(
+            "the model's inputs are {:?}, not {given:?}",
+            names(&self.signature.inputs)
+        ))
+    }
+
+    /// The positions of the named outputs. None, or an empty list, means all.
+    #[inline]
+    pub fn wanted(&self, output_names: Option<&Bound<'_, PyAny>>) -> PyResult<Few<usize>> {
+        let mut wanted = Few::new();
+        if let Some(output_names) = output_names {
+            if output_names.is_instance_of::<PyString>() {
+                return Err(invalid("the output names must be a list, not a string"));
+            }
+            for name in output_names.try_iter()? {
+                wanted.push(position(&self.signature.outputs, &name?)?);
+            }
+        }
+        if wanted.is_empty() {
+            wanted.extend(0..self.output_dims.len());
+        }
+        Ok(wanted)
+    }
+
+    /// An array for an output, if its shape is known before the call ends.
+    #[inline]
+    pub fn early_output<'py>(&self, py: Python<'py>, index: usize) -> Option<Array<'py>> {
+        let dims = self.output_dims[index].as_ref()?;
+        Array::unfilled(py, self.signature.outputs[index].dtype, dims).ok()
+    }
+
+    /// What a `NodeArg` is made from, for each of `specs`.
+    pub fn describe<'py>(
+        py: Python<'py>,
+        specs: &[TensorSpec],
+        dim_names: &[Vec<String>],
+    ) -> PyResult<Vec<Bound<'py, PyTuple>>> {
+        let describe = |(index, spec): (usize, &TensorSpec)| {
+            let quantization = spec.quantization.clone().map(|quantization| match quantization {
+                Quantization::PerTensor { scale, zero_point } => {
+                    (vec![scale], vec![zero_point], None)
+                }
+                Quantization::PerChannel { scales, zero_points, axis } => {
+                    (scales, zero_points, Some(axis))
+                }
+            });
+            let names = dim_names.get(index).cloned().unwrap_or_default();
+            (&spec.name, descriptor(py, spec.dtype)?, spec.shape.dims(), names, quantization)
+                .into_pyobject(py)
+        };
+        specs.iter().enumerate().map(describe).collect()
+    }
+}
+
+/// Finds a tensor by its name or its position.
+#[inline]
+pub fn position(specs: &[TensorSpec], key: &Bound<'_, PyAny>) -> PyResult<usize> {
+    let found = match key.cast::<PyString>() {
+        Ok(name) => {
+            let name = name.to_str()?;
+            specs.iter().position(|spec| spec.name == name)
+        }
+        Err(_) => key.extract().ok().filter(|index| *index < specs.len()),
+    };
+    found.ok_or_else(|| invalid(format!("there is no tensor {key:?} among {:?}", names(specs))))
+}
+
+fn names(specs: &[TensorSpec]) -> Vec<&String> {
+    specs.iter().map(|spec| &spec.name).collect()
+}

@@ -1,0 +1,238 @@
+//! The base class of `InferenceSession`.
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use burst_client::{ConnectOptions, Deadline, Error, ModelSource, Signature};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
+
+use crate::error::{BurstError, OrRaise, invalid};
+use crate::lane::Lane;
+use crate::link::{Address, Link, Model, Recipe};
+use crate::ports::{Few, Ports};
+use crate::wait::{Guard, Limit, duration};
+
+#[pyclass(frozen, subclass, module = "burst._native")]
+pub struct Session(OnceLock<Opened>);
+
+pub struct Opened {
+    pub ports: Ports,
+    recipe: Arc<Recipe>,
+    timeout: Duration,
+    /// `None` once closed. Only ever locked with the GIL held.
+    link: Mutex<Option<Link>>,
+}
+
+type Described<'py> = Vec<Bound<'py, PyTuple>>;
+
+#[pymethods]
+impl Session {
+    /// The arguments are for the subclass's `__init__`.
+    #[new]
+    #[pyo3(signature = (*_args, **_kwargs))]
+    fn new(_args: &Bound<'_, PyTuple>, _kwargs: Option<&Bound<'_, PyDict>>) -> Self {
+        Self(OnceLock::new())
+    }
+
+    fn _open(
+        &self,
+        model: &Bound<'_, PyAny>,
+        address: Address,
+        device: Option<String>,
+        timeout: f64,
+        connect_timeout: f64,
+    ) -> PyResult<()> {
+        let (py, timeout) = (model.py(), duration(timeout)?);
+        let model = if let Ok(bytes) = model.cast::<PyBytes>() {
+            Model::Source(ModelSource::bytes(bytes.as_bytes()).or_raise()?)
+        } else if model.is_instance_of::<PyString>() {
+            Model::Named(model.extract()?)
+        } else {
+            Model::Source(ModelSource::file(model.extract::<PathBuf>()?).or_raise()?)
+        };
+        let options = ConnectOptions { timeout: duration(connect_timeout)?, reconnect: true };
+        let recipe = Arc::new(Recipe { address, options, device, model });
+        let followed = Arc::clone(&recipe);
+        let link = Limit::none(py).in_background(move || followed.follow(false))?;
+        let ports = Ports::new(py, link.model.signature().clone());
+        let opened = Opened { ports, recipe, timeout, link: Mutex::new(Some(link)) };
+        self.0.set(opened).map_err(|_| invalid("the session was opened before"))
+    }
+
+    fn _describe<'py>(&self, py: Python<'py>) -> PyResult<(Described<'py>, Described<'py>)> {
+        let Signature { inputs, outputs, dim_names, .. } = &self.opened()?.ports.signature;
+        let inputs = Ports::describe(py, inputs, &dim_names.inputs)?;
+        Ok((inputs, Ports::describe(py, outputs, &dim_names.outputs)?))
+    }
+
+    /// Runs the model, and returns the named outputs, or all of them, as new arrays.
+    #[pyo3(signature = (output_names, input_feed, run_options=None, *, timeout=None))]
+    fn run<'py>(
+        &self,
+        output_names: Option<&Bound<'py, PyAny>>,
+        input_feed: &Bound<'py, PyAny>,
+        run_options: Option<Bound<'py, PyAny>>,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyList>> {
+        let (py, opened) = (input_feed.py(), self.opened()?);
+        let limit = opened.limit(py, timeout)?.with(run_options)?;
+        let (wanted, inputs) =
+            (opened.ports.wanted(output_names)?, opened.ports.inputs(input_feed)?);
+        let mut lane = opened.lane(&limit)?;
+        while !lane.submit(&inputs, limit.deadline)? {
+            let shapes = inputs.iter().map(|input| input.dims().to_vec()).collect();
+            lane = limit.set_up(lane, |lane| lane.set_up(shapes))?;
+        }
+        // Made while the server works.
+        let mut outputs = Few::new();
+        outputs.extend(wanted.iter().map(|&index| (index, opened.ports.early_output(py, index))));
+        lane.current().wait(&limit)?;
+        lane.outputs(py, outputs.into_iter())
+    }
+
+    /// Starts a call, unless that could block. A model with state is left to `run`, so that
+    /// nobody waits for its one lane on the thread that must release it.
+    fn _submit(
+        &self,
+        output_names: Option<&Bound<'_, PyAny>>,
+        input_feed: &Bound<'_, PyAny>,
+        timeout: f64,
+    ) -> PyResult<Option<Pending>> {
+        let (opened, deadline) = (self.opened()?, Deadline::after(duration(timeout)?));
+        let (wanted, inputs) =
+            (opened.ports.wanted(output_names)?, opened.ports.inputs(input_feed)?);
+        let lane = opened.try_link(|link| link.lane().ok())?.flatten();
+        let Some(mut lane) = lane.filter(|_| !opened.ports.signature.stateful) else {
+            return Ok(None);
+        };
+        let submitted = lane.submit(&inputs, deadline)?;
+        Ok(submitted.then(|| Pending { lane: Some(lane), wanted }))
+    }
+
+    /// Puts the model's state back to its start.
+    fn reset(&self, py: Python<'_>) -> PyResult<()> {
+        let (opened, limit) = (self.opened()?, Limit::none(py));
+        limit.set_up(opened.lane(&limit)?, Lane::reset).map(drop)
+    }
+
+    /// Hangs up, which ends a private server and fails the calls in flight. Arrays stay valid.
+    fn close(&self, py: Python<'_>) {
+        let link = self.0.get().and_then(|opened| opened.link.lock().take());
+        py.detach(move || link.map(|link| link.device.close()));
+    }
+
+    /// Whether a call leaves state behind for the next one.
+    #[getter]
+    fn stateful(&self) -> PyResult<bool> {
+        Ok(self.opened()?.ports.signature.stateful)
+    }
+
+    /// The process id of a private server.
+    #[getter]
+    fn server_pid(&self, py: Python<'_>) -> PyResult<Option<u32>> {
+        let limit = Limit::none(py);
+        let device = self.opened()?.link(&limit, |link| link.device.clone())?;
+        limit.in_background(move || Ok(device.server_process()))
+    }
+}
+
+impl Session {
+    #[inline]
+    pub fn opened(&self) -> PyResult<&Opened> {
+        self.0.get().ok_or_else(|| invalid("the session was never opened"))
+    }
+}
+
+impl Opened {
+    #[inline]
+    pub fn limit<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Limit<'py>> {
+        Ok(Limit::after(py, timeout.map_or(Ok(self.timeout), duration)?))
+    }
+
+    /// Looks at this process's link, first making it if we have been forked.
+    #[inline]
+    pub fn link<T>(&self, limit: &Limit<'_>, look: impl Fn(&mut Link) -> T) -> PyResult<T> {
+        loop {
+            match self.try_link(&look)? {
+                Some(found) => return Ok(found),
+                None => self.connect_again(limit)?,
+            }
+        }
+    }
+
+    #[inline]
+    pub fn check_open(&self) -> PyResult<()> {
+        self.try_link(|_| ()).map(drop)
+    }
+
+    #[inline]
+    fn try_link<T>(&self, look: impl Fn(&mut Link) -> T) -> PyResult<Option<T>> {
+        let mut link = self.link.lock();
+        let link = link.as_mut().ok_or_else(|| BurstError::new_err("the session is closed"))?;
+        Ok((!link.origin.is_inherited()).then(|| look(link)))
+    }
+
+    #[inline]
+    fn lane(&self, limit: &Limit<'_>) -> PyResult<Guard<Lane>> {
+        self.link(limit, Link::lane)?.or_else(|busy| limit.lock(&busy))
+    }
+
+    #[cold]
+    fn connect_again(&self, limit: &Limit<'_>) -> PyResult<()> {
+        // Giving up at a short deadline would throw the work away, on every call.
+        let recipe = Arc::clone(&self.recipe);
+        let fresh = Limit::none(limit.py).in_background(move || recipe.follow(true))?;
+        if *fresh.model.signature() != self.ports.signature {
+            return Err(invalid("the model now has other inputs or outputs"));
+        }
+        if let Some(link) = self.link.lock().as_mut().filter(|link| link.origin.is_inherited()) {
+            *link = fresh;
+        }
+        Ok(())
+    }
+}
+
+/// A call in flight, for an event loop to wait on.
+#[pyclass(module = "burst._native")]
+pub struct Pending {
+    lane: Option<Guard<Lane>>,
+    wanted: Few<usize>,
+}
+
+#[pymethods]
+impl Pending {
+    /// The outputs, or else a descriptor that becomes readable when it is worth asking again.
+    fn poll<'py>(&mut self, py: Python<'py>) -> PyResult<Progress<'py>> {
+        let lane = self.lane.as_mut().ok_or(Error::NoResult).or_raise()?;
+        while !lane.current().execution.poll().or_raise()? {
+            let readiness = lane.readiness.as_ref().ok_or(Error::NoResult).or_raise()?;
+            if readiness.arm().or_raise()? {
+                return Ok(Progress::Waiting(readiness.as_fd().as_raw_fd()));
+            }
+        }
+        lane.outputs(py, self.wanted.iter().map(|&index| (index, None))).map(Progress::Done)
+    }
+
+    /// Gives the call up if it is still running, and frees its lane.
+    fn close(&mut self) {
+        if let Some(mut lane) = self.lane.take() {
+            lane.current().abandon();
+        }
+    }
+}
+
+#[derive(IntoPyObject)]
+enum Progress<'py> {
+    Done(Bound<'py, PyList>),
+    Waiting(RawFd),
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,56 @@
+"""Runs inside a network namespace, on a local Ray."""
+
+import os
+import select
+import signal
+import socket
+import struct
+
+import burst.ray
+import numpy as np
+import ray
+from models import DOUBLE
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+def call(model, x):
+    return burst.ray.socket_path(), burst.ray.session(model).run(None, [x])[0]
+
+
+@ray.remote(num_cpus=0)
+class Actor:
+    def call(self, model, x):
+        return call(model, x)
+
+
+def server_pid(path):
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.connect(path)
+        return struct.unpack("3i", probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+
+
+ray.init(address="local", num_cpus=2, include_dashboard=False, object_store_memory=80 << 20)
+callers = [ray.remote(call)] * 4 + [Actor.remote().call]
+
+
+def everyone_calls():
+    answers = ray.get([caller.remote(DOUBLE, X + n) for n, caller in enumerate(callers)])
+    for n, (_, y) in enumerate(answers):
+        np.testing.assert_array_equal(y, 2 * (X + n))
+    (path,) = {path for path, _ in answers}
+    return path
+
+
+def ends(pid, cause):
+    process = os.pidfd_open(pid)
+    cause()
+    return select.select([process], [], [], 30)[0]
+
+
+path = everyone_calls()
+first = server_pid(path)
+assert ends(first, lambda: os.kill(first, signal.SIGKILL))
+assert everyone_calls() == path
+assert ends(server_pid(path), burst.ray.shutdown)
+assert not os.path.exists(path)

@@ -1,0 +1,134 @@
+import multiprocessing
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import burst
+import numpy as np
+import pytest
+from models import DOUBLE, running_total
+from numpy.testing import assert_array_equal
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def in_forked_child(work):
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+
+
+def doubles(session):
+    assert_array_equal(session.run(None, {"x": X})[0], 2 * X)
+
+
+def output_of(*command):
+    return subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True, timeout=240
+    ).stdout
+
+
+def test_sessions_cross_fork_and_pickle(files):
+    for session in (files.open("double"), burst.InferenceSession(DOUBLE)):
+        doubles(session)
+        in_forked_child(lambda session=session: doubles(session))
+        doubles(pickle.loads(pickle.dumps(session)))
+        doubles(session)
+
+
+def test_state_and_bindings_stay_with_the_parent(files):
+    session = files.open("total")
+    binding = session.io_binding()
+    session.run(None, [[[7]]])
+
+    def child():
+        with pytest.raises(burst.BurstError, match="fork"):
+            binding.run()
+        with pytest.raises(burst.StateLost):
+            session.run(None, [[[1]]])
+        session.reset()
+        assert session.run(None, [[[1]]])[0] == 1
+        session.close()
+
+    in_forked_child(child)
+    assert session.run(None, [[[1]]])[0] == 8
+
+
+def test_sessions_and_bindings_outlast_a_restart(files):
+    session, total = files.open("double"), files.open("total")
+    binding = session.io_binding()
+    x, y = binding.input("x"), binding.output("y")
+    binding.run()
+    files.kill()
+    # Which one depends on whether the hang-up has been seen yet.
+    with pytest.raises((burst.DeadlineMissed, burst.ServerUnavailable)):
+        session.run(None, {"x": X}, timeout=0.05)
+    files.start()
+    doubles(session)
+    x[...] = X
+    binding.run()
+    assert_array_equal(y, 2 * X)
+    with pytest.raises(burst.StateLost):
+        total.run(None, [[[1]]])
+    total.reset()
+    assert total.run(None, [[[1]]])[0] == 1
+
+
+def test_a_call_that_is_cut_off_fails(functions):
+    session = functions.open("sleep")
+    threading.Timer(0.2, functions.kill).start()
+    with pytest.raises(burst.ServerUnavailable):
+        session.run(None, [30])
+
+
+def test_a_call_that_times_out_loses_the_state():
+    session = burst.InferenceSession(running_total())
+    pid = session.server_pid
+    os.kill(pid, signal.SIGSTOP)
+    os.waitpid(pid, os.WUNTRACED)
+    with pytest.raises(burst.DeadlineMissed):
+        session.run(None, [[[1]]], timeout=0.05)
+    os.kill(pid, signal.SIGCONT)
+    with pytest.raises(burst.StateLost):
+        session.run(None, [[[1]]])
+
+
+def test_a_private_server_ends_with_its_killed_owner():
+    script = "import burst, sys; s = burst.InferenceSession(%r); print(s.server_pid); input()"
+    command = [sys.executable, "-u", "-c", script % DOUBLE]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+        server = os.pidfd_open(int(owner.stdout.readline()))
+        assert not select.select([server], [], [], 0)[0]
+        owner.kill()
+    assert select.select([server], [], [], 20)[0]
+    os.close(server)
+
+
+def test_the_command_is_installed(tmp_path):
+    command = Path(sys.executable).with_name("burst")
+    (tmp_path / "double.onnx").write_bytes(DOUBLE)
+    np.save(tmp_path / "x.npy", X)
+    files = ["--input", tmp_path / "x.npy", "--output-dir", tmp_path]
+    output_of(command, "run", tmp_path / "double.onnx", *files)
+    assert_array_equal(np.load(tmp_path / "output_0.npy"), 2 * X)
+    assert (
+        subprocess.run([command, "--no-such-option"], check=False, capture_output=True).returncode
+        == 2
+    )
+
+
+def test_the_camera_example():
+    assert output_of(sys.executable, EXAMPLES / "cameras.py").count("in 15 of 15 frames") == 4
+
+
+def test_the_rollout_example():
+    reached, batches = output_of(sys.executable, EXAMPLES / "rollouts.py").splitlines()
+    assert reached == "8 of 8 reached the origin"
+    assert batches.startswith("2400 observations") and int(batches.split()[-2]) < 2400

@@ -1,0 +1,106 @@
+import asyncio
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import burst
+import numpy as np
+import pytest
+from models import SUM_AND_PRODUCT, running_total
+from numpy.testing import assert_array_equal
+
+
+@contextmanager
+def ctrl_c_soon():
+    """The timer's thread needs the GIL, so this also shows that the wait has let go of it."""
+    started = time.monotonic()
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        yield
+    assert time.monotonic() - started < 10
+
+
+def test_ctrl_c_ends_a_call(functions):
+    session = functions.open("sleep")
+    with ctrl_c_soon():
+        session.run(None, [30])
+
+
+def test_ctrl_c_ends_connecting(tmp_path):
+    with ctrl_c_soon():
+        burst.InferenceSession("x", socket=tmp_path / "absent.sock", connect_timeout=30)
+
+
+def test_a_late_answer_is_not_taken_for_the_next(functions):
+    session = functions.open("sleep")
+    with pytest.raises(TimeoutError) as raised:
+        session.run(None, [0.2], timeout=0.01)
+    assert isinstance(raised.value, burst.BurstError)
+    assert session.run(None, [0])[0] == 0
+
+
+def test_terminate_and_close_end_a_call(functions):
+    session, options = functions.open("sleep"), burst.RunOptions()
+    threading.Timer(0.1, setattr, (options, "terminate", True)).start()
+    with pytest.raises(burst.BurstError, match="terminate"):
+        session.run(None, [30], options)
+    threading.Timer(0.3, session.close).start()
+    with pytest.raises(burst.ServerUnavailable):
+        session.run(None, [30])
+
+
+def test_threads_get_their_own_answers():
+    session = burst.InferenceSession(SUM_AND_PRODUCT)
+
+    def work(number):
+        for step in range(100):
+            a = np.full((1 + step % 3, 3), number * 1000 + step, np.float32)
+            assert_array_equal(session.run(["sum"], [a, a])[0], 2 * a)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
+def test_threads_take_turns_on_one_state():
+    session = burst.InferenceSession(running_total())
+    with ThreadPoolExecutor(8) as pool:
+        totals = pool.map(lambda _: session.run(None, [[[1]]])[0].item(), range(500))
+    assert sorted(totals) == list(range(1, 501))
+
+
+def test_async_calls_get_their_own_answers():
+    session, total = (
+        burst.InferenceSession(SUM_AND_PRODUCT),
+        burst.InferenceSession(running_total()),
+    )
+
+    async def main():
+        rows = [np.full((1, 3), number, np.float32) for number in range(300)]
+        answers = await asyncio.gather(*(session.run_async(["sum"], [a, a]) for a in rows))
+        assert_array_equal([answer[0] for answer in answers], 2 * np.array(rows))
+        answers = await asyncio.gather(*(total.run_async(None, [[[1]]]) for _ in range(20)))
+        assert sorted(answer[0].item() for answer in answers) == list(range(1, 21))
+
+    asyncio.run(main())
+
+
+def test_async_calls_time_out_are_cancelled_and_see_the_server_die(functions):
+    session = functions.open("sleep")
+
+    async def main():
+        with pytest.raises(burst.DeadlineMissed):
+            await session.run_async(None, [0.2], timeout=0.01)
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(session.run_async(None, [0.2]), 0.01)
+        assert (await session.run_async(None, [0]))[0] == 0
+        asyncio.get_running_loop().call_later(0.1, functions.kill)
+        with pytest.raises(burst.ServerUnavailable):
+            await session.run_async(None, [30])
+        functions.start()
+        for _ in range(2):
+            assert (await session.run_async(None, [0.01], timeout=20))[0] == 0.01
+
+    asyncio.run(main())
