@@ -213,7 +213,7 @@ impl Device {
     pub fn close(&self) {
         if self.check_origin().is_ok() {
             self.server.closed.store(true, SeqCst);
-            self.server.current.lock().1.link.hang_up();
+            self.server.current.lock().1.link.close();
         }
     }
 

@@ -160,6 +160,13 @@ impl Link {
         self.routes.lock().bursts.insert(id, port);
     }
 
+    /// Hangs up, and ends every wait before it returns.
+    pub fn close(&self) {
+        self.hang_up();
+        let routes = std::mem::take(&mut *self.routes.lock());
+        routes.bursts.values().for_each(|port| port.close());
+    }
+
     /// Has the server drop a model, burst or buffer.
     pub fn release(self: &Arc<Self>, id: Id) {
         if self.check_origin().is_ok() {
@@ -227,9 +234,7 @@ impl Link {
     /// Routes what the server sends until it hangs up, and then ends every wait.
     pub fn watch(&self) {
         while self.route_one().is_ok() {}
-        self.hang_up();
-        let routes = std::mem::take(&mut *self.routes.lock());
-        routes.bursts.values().for_each(|port| port.close());
+        self.close();
     }
 
     fn route_one(&self) -> Result<()> {

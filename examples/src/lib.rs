@@ -34,3 +34,10 @@ pub fn socket_from_parent() -> io::Result<Option<UnixStream>> {
     let is_second = env::args().any(|argument| argument == "--second");
     is_second.then(|| Ok(io::stdin().as_fd().try_clone_to_owned()?.into())).transpose()
 }
+
+/// The manual's Rust snippets are compiled as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/client.md")]
+#[doc = include_str!("../../docs/server.md")]
+struct Manual;

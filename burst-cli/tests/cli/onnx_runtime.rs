@@ -65,4 +65,6 @@ fn it_runs_what_we_refuse_and_opens_no_file() {
         &prepare(models::with_external_weights("weights")).unwrap_err().to_string(),
         &["external-data-is-not-supported"],
     );
+    let absolute = shell.path("weights").display().to_string();
+    assert!(prepare(models::with_external_weights(&absolute)).is_err());
 }

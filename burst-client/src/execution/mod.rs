@@ -201,7 +201,8 @@ impl Execution {
         self.collect(Some(moment.into()))
     }
 
-    /// Gives up the call in flight, if there is one. The server may still run it.
+    /// Gives up the call in flight, if there is one. The server may still run it, and if more
+    /// than one is given up, on inputs that have been written since.
     pub fn abandon(&mut self) -> Result<()> {
         if !self.ticket.abandon() {
             return Ok(());

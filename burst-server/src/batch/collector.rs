@@ -16,11 +16,13 @@ use parking_lot::{Condvar, Mutex};
 use super::BatchOptions;
 use super::census::Census;
 use crate::backend::{STACK_BYTES, contain};
-use crate::burst::{Finished, Gathered};
+use crate::burst::{Finished, Gathered, Interest};
 use crate::{Invocation, KeptInput, Model, Runner};
 
 /// The thread ends after this long without work, and is started again by the next job.
 const IDLE_TIME: Duration = Duration::from_secs(10);
+/// A batch's memory is charged to no client, so calls with larger inputs than this run alone.
+const MAX_JOB_BYTES: usize = 16 << 20;
 const MIN_CENSUS_PERIOD: Duration = Duration::from_millis(5);
 
 /// One call's share of a batch's outputs.
@@ -34,7 +36,7 @@ pub(super) struct Job {
     inputs: Vec<(KeptInput, Vec<usize>)>,
     rows: usize,
     arrived: Nanos,
-    deadline: Deadline,
+    interest: Interest,
     loop_timeout: Duration,
     caller: SyncSender<Rows>,
 }
@@ -57,7 +59,7 @@ impl Job {
             inputs,
             rows,
             arrived,
-            deadline: call.deadline,
+            interest: call.interest(),
             loop_timeout: call.loop_timeout(),
             caller,
         })
@@ -103,7 +105,8 @@ impl Collector {
     }
 
     pub fn post(self: &Arc<Self>, job: Job, company: usize) {
-        if job.rows >= self.options.max_size {
+        let bytes: usize = job.inputs.iter().map(|(input, _)| input.as_ptr().len()).sum();
+        if job.rows >= self.options.max_size || bytes > MAX_JOB_BYTES {
             return;
         }
         let mut queue = self.queue.lock();
@@ -129,7 +132,7 @@ impl Collector {
 
     /// When a job must stop waiting: after the delay, or having used half the time that it can spare.
     fn due(&self, job: &Job, queue: &Queue) -> Nanos {
-        let spare = job.deadline.0.saturating_sub(job.arrived + 2 * queue.last_run);
+        let spare = job.interest.deadline.0.saturating_sub(job.arrived + 2 * queue.last_run);
         job.arrived + clock::nanos(self.options.max_delay).min(spare / 2)
     }
 
@@ -167,7 +170,7 @@ impl Collector {
 
         let (mut batch, mut rows) = (Vec::<Job>::new(), 0);
         for job in
-            std::mem::take(&mut queue.jobs).into_iter().filter(|job| !job.deadline.has_passed())
+            std::mem::take(&mut queue.jobs).into_iter().filter(|job| !job.interest.has_ended())
         {
             if rows + job.rows <= self.options.max_size
                 && batch.first().is_none_or(|first| job.can_join(first))
@@ -197,7 +200,8 @@ impl Collector {
             ([&[rows], &dims[1..]].concat(), jobs.iter().map(|job| &job.inputs[index].0).collect())
         };
         let inputs = Vec::from_iter(jobs[0].inputs.iter().enumerate().map(input));
-        let deadline = jobs.iter().map(|job| job.deadline).max().unwrap_or(Deadline::NEVER);
+        let deadline =
+            jobs.iter().map(|job| job.interest.deadline).max().unwrap_or(Deadline::NEVER);
         let loop_timeout = jobs.iter().map(|job| job.loop_timeout).min().unwrap_or_default();
         let batch = Arc::new(gathered.run(
             &mut **runner,

@@ -74,6 +74,11 @@ impl Gathered {
                 offset += part.len();
             }
         }
+        // A backend that writes only part of an output must not pass on an earlier batch's rows.
+        for operand in &request.outputs {
+            let output = memory.view_mut(operand.offset as usize, operand.len as usize);
+            output.inspect(|output| (0..output.len()).for_each(|index| output.set(index, 0)));
+        }
         let mut execution = Execution { request, ..Execution::default() };
         let Execution { request, binding } = &mut execution;
         binding.sources.push(Source { memory: Some(Arc::clone(&memory)), driver: None });

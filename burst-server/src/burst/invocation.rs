@@ -14,8 +14,8 @@ use burst_protocol::Dims;
 use burst_protocol::request::{Hint, Request};
 use burst_protocol::result::Fit;
 
-use super::Context;
 use super::binding::{Binding, fixed};
+use super::{Context, Mailbox};
 use crate::pool::Pool;
 use crate::priority::Turn;
 
@@ -37,7 +37,7 @@ pub struct Invocation<'a> {
     pub(super) request: &'a Request,
     pub(super) binding: &'a Binding,
     pub(super) produced: &'a [Produced],
-    pub(crate) deadline: Deadline,
+    pub(super) deadline: Deadline,
     /// `None` for a batch, which belongs to no one client.
     pub(super) burst: Option<Context<'a>>,
     pub(super) turn: Option<Turn<'a>>,
@@ -62,6 +62,19 @@ impl KeptInput {
             self.memory.mapping.start().as_ptr().wrapping_add(self.offset),
             self.len,
         )
+    }
+}
+
+/// Whether anybody still waits for a call.
+pub(crate) struct Interest {
+    pub deadline: Deadline,
+    mailbox: Option<Arc<Mailbox>>,
+}
+
+impl Interest {
+    pub fn has_ended(&self) -> bool {
+        self.mailbox.as_ref().is_some_and(|mailbox| mailbox.is_cancelled())
+            || self.deadline.has_passed()
     }
 }
 
@@ -115,6 +128,14 @@ impl Invocation<'_> {
     /// How long the caller will still wait.
     pub fn time_left(&self) -> Duration {
         self.deadline.remaining()
+    }
+
+    /// For a thread other than the runner's: says whether the call is still wanted.
+    pub(crate) fn interest(&self) -> Interest {
+        Interest {
+            deadline: self.deadline,
+            mailbox: self.burst.map(|burst| Arc::clone(burst.mailbox)),
+        }
     }
 
     fn still_wanted(&self) -> Result<(), RunError> {

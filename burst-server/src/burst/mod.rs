@@ -20,6 +20,7 @@ use burst_protocol::control::{Answer, BurstSetup, Id, ServerMessage};
 use burst_protocol::{Datum, Failure, MAX_PACKET_DATUMS, Preference};
 use engine::Engine;
 pub(crate) use gathered::{Finished, Gathered};
+pub(crate) use invocation::Interest;
 pub use invocation::{Invocation, KeptInput};
 use mailbox::Ended;
 pub(crate) use mailbox::Mailbox;
@@ -34,7 +35,7 @@ use crate::quota::system_refused;
 struct Context<'a> {
     id: Id,
     client: &'a Client,
-    mailbox: &'a Mailbox,
+    mailbox: &'a Arc<Mailbox>,
     monitor: &'a Monitor,
 }
 

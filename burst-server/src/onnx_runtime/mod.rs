@@ -13,7 +13,7 @@ use ort::ep::{self, ExecutionProviderDispatch};
 use ort::logging::LogLevel;
 use ort::session::{RunOptions, Session};
 use parking_lot::Mutex;
-use watchdog::Watchdog;
+use watchdog::{TICK, Watchdog};
 
 use crate::{
     Access, Backend, DeviceInfo, DeviceType, Failure, Format, Invocation, Model, Preference,
@@ -21,6 +21,7 @@ use crate::{
 };
 
 /// Makes every name of an external file fail to open, so that a model reaches no file of the server's.
+/// The library itself refuses absolute names; older ones are not loaded, since they may not.
 const NO_FOLDER: &str = "/dev/null/external-data-is-not-supported";
 
 /// What accelerators' drivers load and open as they go.
@@ -90,7 +91,7 @@ impl OnnxRuntimeBackend {
     /// The name of its device.
     pub const NAME: &str = "onnxruntime";
 
-    /// Loads the library, version 1.22 or later, and fails if it lacks one of the providers.
+    /// Loads the library, version 1.31 or later, and fails if it lacks one of the providers.
     ///
     /// Its threads never spin, and its telemetry is turned off. Some builds report as they load,
     /// before that can take effect: start the process with `ORT_DISABLE_TELEMETRY=1` as well.
@@ -204,10 +205,14 @@ impl Runner for Arc<Prepared> {
             }
         }
         let options = Arc::new(RunOptions::new().map_err(failed)?);
-        let mut session =
-            self.session.try_lock_for(call.time_left()).ok_or(RunError::DeadlineMissed)?;
-        call.checkpoint()?;
-        self.watchdog.watch(&options, call.deadline)?;
+        let mut session = loop {
+            let session = self.session.try_lock_for(TICK);
+            call.checkpoint()?;
+            if let Some(session) = session {
+                break session;
+            }
+        };
+        self.watchdog.watch(&options, call.interest())?;
         let outputs = session.run_with_options(inputs, &options).map_err(failed)?;
 
         let copy = |(index, spec): (usize, &burst_model::TensorSpec)| {

@@ -1,17 +1,18 @@
-//! Ends ONNX Runtime's runs at their deadlines, since it has no checkpoints of ours.
+//! Ends ONNX Runtime's runs when nobody waits for them any more, since it has no checkpoints of ours.
 
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
-use burst_fmq::Deadline;
 use burst_model::RunError;
 use ort::session::RunOptions;
 use parking_lot::Mutex;
 
-const TICK: Duration = Duration::from_millis(10);
+use crate::burst::Interest;
 
-type Run = (Weak<RunOptions>, Deadline);
+pub(super) const TICK: Duration = Duration::from_millis(10);
+
+type Run = (Weak<RunOptions>, Interest);
 
 /// Has a thread for as long as it has runs to watch, which `Some` says.
 #[derive(Default)]
@@ -22,7 +23,7 @@ impl Watchdog {
     pub fn watch(
         self: &Arc<Self>,
         run: &Arc<RunOptions>,
-        deadline: Deadline,
+        interest: Interest,
     ) -> Result<(), RunError> {
         let mut runs = self.0.lock();
         if runs.is_none() {
@@ -34,7 +35,7 @@ impl Watchdog {
                 RunError::Exhausted(format!("the server cannot start a thread: {error}"))
             })?;
         }
-        runs.get_or_insert_default().push((Arc::downgrade(run), deadline));
+        runs.get_or_insert_default().push((Arc::downgrade(run), interest));
         Ok(())
     }
 
@@ -43,8 +44,8 @@ impl Watchdog {
         let mut runs = self.0.lock();
         runs.take_if(|runs| {
             let was_idle = runs.is_empty();
-            runs.retain(|(run, deadline)| {
-                run.upgrade().is_some_and(|run| !deadline.has_passed() || run.terminate().is_err())
+            runs.retain(|(run, interest)| {
+                run.upgrade().is_some_and(|run| !interest.has_ended() || run.terminate().is_err())
             });
             was_idle
         });
