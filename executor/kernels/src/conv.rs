@@ -3,8 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use burst_view::View;
+
 use crate::epilogue::Epilogue;
-use crate::memory::{Block, Kernel, Memory, Operand};
+use crate::memory::{Kernel, Memory, Operand};
 use crate::product::{Filter, FilterShape, Matrices, Product, RowLayout, Starts, Strided};
 use crate::simd::Isa;
 use crate::window::{Frame, Geometry, Storage};
@@ -35,7 +37,7 @@ impl Destination {
         operands: &[Operand],
         row: usize,
         pixels: usize,
-        left: Strided<burst_view::View<'a, u8>>,
+        left: Strided<View<'a, u8>>,
     ) -> Matrices<'a> {
         let out = Strided { data: memory.write(&operands[0], row), stride: self.pixel };
         let residual = self.residual.map(|Residual { pixel, channels }| {
@@ -80,7 +82,7 @@ impl Kernel for Dense {
             .multiply(&self.destination.matrices(memory, operands, rows.start, pixels, left));
     }
 
-    fn weights(&self) -> Option<&Block> {
+    fn weights(&self) -> &[u8] {
         self.product.weights()
     }
 }
@@ -170,7 +172,7 @@ impl Kernel for Convolution {
         self.frame.scratch()
     }
 
-    fn weights(&self) -> Option<&Block> {
+    fn weights(&self) -> &[u8] {
         self.product.weights()
     }
 }

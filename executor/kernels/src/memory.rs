@@ -171,7 +171,7 @@ pub trait Kernel: fmt::Debug + Send + Sync {
     }
 
     /// The packed weights that a run reads.
-    fn weights(&self) -> Option<&Block> {
-        None
+    fn weights(&self) -> &[u8] {
+        &[]
     }
 }

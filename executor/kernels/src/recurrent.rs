@@ -10,7 +10,7 @@ use burst_view::{View, ViewMut};
 
 use crate::epilogue::{Activation, Epilogue};
 use crate::math::{sigmoid, tanh};
-use crate::memory::{Block, Kernel, Memory, Operand, SLACK};
+use crate::memory::{Kernel, Memory, Operand, SLACK};
 use crate::product::{Filter, Matrices, Product, RowLayout, Strided};
 use crate::simd::{Isa, Simd, with_simd};
 
@@ -168,7 +168,7 @@ impl Kernel for Recurrent {
         self.size.batch * 4 * self.width() + SLACK
     }
 
-    fn weights(&self) -> Option<&Block> {
+    fn weights(&self) -> &[u8] {
         self.product.weights()
     }
 }

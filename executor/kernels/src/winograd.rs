@@ -95,7 +95,7 @@ impl Winograd {
             Geometry { height: tiled(geometry.height), width: tiled(geometry.width), ..geometry };
         // Few tiles stay in the first-level cache, but every batch reads all the weights.
         let batch: usize = match filter.bytes() {
-            0..=65_536 => 8,
+            0..=65_536 => 16,
             65_537..=400_000 => 24,
             _ => 48,
         };
@@ -323,7 +323,7 @@ impl Kernel for Winograd {
         self.frame.scratch().next_multiple_of(64) + self.batch * tile + SLACK
     }
 
-    fn weights(&self) -> Option<&Block> {
+    fn weights(&self) -> &[u8] {
         self.product.weights()
     }
 }

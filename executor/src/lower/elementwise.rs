@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use burst_kernels::{Activation, Arithmetic, Curve, Function, Map, Walk};
-use burst_model::op::{Binary, Unary};
-use burst_model::{DataType, Op, Tensor};
+use burst_model::op::{Binary, PadMode, Unary};
+use burst_model::{DataType, Op, Tensor, TensorSpec};
 
 use super::Site;
 use super::movement::{pad_sizes, pad_value};
 use super::site::ByteScale;
-use crate::plan::{Draft, Layout, Reach, Recipe, Task, Work, flip_signed, nest};
+use crate::plan::{Axis, Draft, Home, Layout, Reach, Recipe, Task, Work, flip_signed, nest};
 use crate::reference::{self, Argument, Context};
 
 pub(super) const UNBOUNDED: (f32, f32) = (f32::NEG_INFINITY, f32::INFINITY);
@@ -80,9 +80,7 @@ fn activate(draft: &mut Draft, x: &Layout, activation: Activation) -> Option<Lay
 /// reference on every byte.
 fn tabulate(draft: &mut Draft, site: &Site, position: usize) -> Option<Layout> {
     let (spec, output) = (site.spec(position)?, site.output_spec());
-    let is_byte = |spec: &burst_model::TensorSpec| {
-        spec.dtype == DataType::Bool || ByteScale::of(spec).is_some()
-    };
+    let is_byte = |spec: &TensorSpec| spec.dtype == DataType::Bool || ByteScale::of(spec).is_some();
     (is_byte(spec) && is_byte(output)).then_some(())?;
     let mut bytes: Vec<u8> = (0..=255).collect();
     flip_signed(spec.dtype, &mut bytes);
@@ -97,7 +95,7 @@ fn tabulate(draft: &mut Draft, site: &Site, position: usize) -> Option<Layout> {
         .iter()
         .enumerate()
         .map(|(at, tensor)| Some(Argument { spec: site.spec(at)?, tensor }));
-    let declared = burst_model::TensorSpec { shape: [256].into(), ..output.clone() };
+    let declared = TensorSpec { shape: [256].into(), ..output.clone() };
     let results = reference::run_node(
         &site.node.op,
         &arguments.collect::<Vec<_>>(),
@@ -143,7 +141,7 @@ pub(super) fn cast(draft: &mut Draft, site: &Site) -> Option<Layout> {
     let function = match (x.dtype, to) {
         (from, _) if from == to => return Some(x),
         (DataType::F32, DataType::U8 | DataType::I8) => {
-            Function::Truncate(ByteScale::of(&burst_model::TensorSpec::new("", to, []))?.range())
+            Function::Truncate(ByteScale::of(&TensorSpec::new("", to, []))?.range())
         }
         (DataType::I32, DataType::F32) => Function::Curve(Curve::FromInteger),
         (DataType::U8, DataType::F32) => Function::Dequantize { scale: 1.0, zero_point: 0 },
@@ -253,9 +251,8 @@ fn fuse(draft: &mut Draft, site: &Site, function: Binary, position: usize) -> Op
 fn unpadded(draft: &mut Draft, site: &Site, position: usize) -> Option<Layout> {
     let node = site.scope.producer(site.node.input(position)?)?;
     let pad = Site { node, ..*site };
-    (node.op == Op::Pad(burst_model::op::PadMode::Constant)
-        && site.input_dims(position)? == site.dims())
-    .then_some(())?;
+    (node.op == Op::Pad(PadMode::Constant) && site.input_dims(position)? == site.dims())
+        .then_some(())?;
     let sizes = pad_sizes(&pad)?;
     let ([before, _], outer) = sizes.split_last()?;
     let zeros = pad_value(&pad)?.to_floats() == [0.0];
@@ -321,7 +318,7 @@ pub(super) fn map(
 /// A dense form of a view; a small constant that repeats a vector is repeated now, not in each run.
 fn spread_out(draft: &mut Draft, view: &Layout) -> Layout {
     let last = view.dims.len() - 1;
-    if let crate::plan::Home::Constant(block) = &draft.buffers[view.buffer.0].home
+    if let Home::Constant(block) = &draft.buffers[view.buffer.0].home
         && view.bytes() <= 1 << 16
         && view.is_dense_from(last)
         && view.even_stride(0..last, 0) == Some(0)
@@ -363,7 +360,7 @@ pub(super) fn is_mappable(function: &Function, output: &Layout, inputs: &[Layout
 pub(crate) fn map_recipe(draft: &Draft, function: &Function, task: &Task) -> Recipe {
     let layouts: Vec<&Layout> = task.outputs.iter().chain(&task.inputs).collect();
     let (rows, mut within) = nest(&layouts);
-    let once = crate::plan::Axis::ONCE;
+    let once = Axis::ONCE;
     let (line, lines) = (within.pop().unwrap_or(once), within.pop().unwrap_or(once));
     let walk = |index: usize| Walk {
         line: lines.strides[index] as usize,

@@ -182,7 +182,7 @@ impl FilterView {
         form.extend(self.taps.iter().flatten().flatten().map(|tap| tap.unwrap_or(usize::MAX)));
         form.extend(self.scales.iter().map(|scale| scale.to_bits() as usize));
         form.extend(self.zero_points.iter().map(|&zero| zero as usize));
-        draft.weights.filter(&[&self.tensor], form, pack)
+        draft.filter(&[&self.tensor], form, pack)
     }
 }
 

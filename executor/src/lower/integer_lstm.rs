@@ -7,8 +7,8 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use burst_kernels::{
-    Block, Convolution, Destination, Epilogue, Filter, FilterShape, Geometry, Kernel, Memory,
-    Operand, Slide, Storage, Usage,
+    Convolution, Destination, Epilogue, Filter, FilterShape, Geometry, Kernel, Memory, Operand,
+    Slide, Storage, Usage,
 };
 use burst_model::op::{IntegerLstm, LstmInputs};
 use burst_model::{DataType, Quantization, TensorSpec};
@@ -55,7 +55,7 @@ fn gates(
         + shape.run as f64 * 255.0 * 128.0;
     (shape.run > 0 && largest < 2e9).then_some(())?;
     let usage = if rows == 1 { Usage::OneRow } else { Usage::Rows };
-    let filter = draft.weights.filter(&tensors, vec![usage as usize], || {
+    let filter = draft.filter(&tensors, vec![usage as usize], || {
         let weights =
             tensors.iter().flat_map(|tensor| tensor.bytes()).map(|byte| byte.cast_signed().into());
         Filter::integers(isa, shape, &weights.collect::<Vec<_>>(), usage)
@@ -210,7 +210,7 @@ impl Kernel for Steps {
         self.sum_bytes() + self.product.scratch()
     }
 
-    fn weights(&self) -> Option<&Block> {
+    fn weights(&self) -> &[u8] {
         self.product.weights()
     }
 }

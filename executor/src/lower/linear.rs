@@ -1,5 +1,7 @@
 //! Layers with constant weights: what can be fused into one, and which kernel runs it.
 
+use std::sync::Arc;
+
 use burst_kernels::{
     Activation, ByteChannels, ByteDepthwise, ByteRange, Convolution, Dense, Destination, Epilogue,
     FilterShape, FloatDepthwise, Geometry, Kernel, Residual, Slide, Storage, Usage, Winograd,
@@ -314,7 +316,7 @@ impl Linear {
 
     fn depthwise(&self, draft: &Draft, geometry: Geometry, output: &Layout) -> Recipe {
         let (isa, channels, size) = (draft.isa, geometry.channels, output.dtype.size());
-        let (kernel, least_band): (std::sync::Arc<dyn Kernel>, _) = match &self.epilogue {
+        let (kernel, least_band): (Arc<dyn Kernel>, _) = match &self.epilogue {
             Epilogue::Float { bias, activation } => {
                 let clamp = if let Activation::Clamp(low, high) = *activation {
                     Some((low, high))
@@ -322,7 +324,7 @@ impl Linear {
                     None
                 };
                 let weights = transposed(&self.filter.floats(), channels);
-                (std::sync::Arc::new(FloatDepthwise::new(isa, geometry, &weights, bias, clamp)), 1)
+                (Arc::new(FloatDepthwise::new(isa, geometry, &weights, bias, clamp)), 1)
             }
             Epilogue::Integer { input_zero, bias, requantize } => {
                 let (scales, range) = requantize.as_ref().expect("a depthwise layer gives bytes");
@@ -331,16 +333,7 @@ impl Linear {
                     bias,
                     scales,
                 };
-                (
-                    std::sync::Arc::new(ByteDepthwise::new(
-                        isa,
-                        geometry,
-                        numbers,
-                        *input_zero,
-                        *range,
-                    )),
-                    32,
-                )
+                (Arc::new(ByteDepthwise::new(isa, geometry, numbers, *input_zero, *range)), 32)
             }
         };
         let Geometry { height, width, .. } = geometry;

@@ -1,6 +1,6 @@
 //! Convolutions and matrix products as the graph states them.
 
-use burst_kernels::{Activation, Batched, BatchedShape, Epilogue, Geometry, Slide};
+use burst_kernels::{Activation, Arithmetic, Batched, BatchedShape, Epilogue, Geometry, Slide};
 use burst_model::op::{PadMode, Span, Window};
 use burst_model::{DataType, Op};
 
@@ -89,7 +89,7 @@ fn trim(slide: &mut Slide, taps: &mut Taps) {
     }
 }
 
-/// The image before the node in front padded it with zeros, and the cells added before each axis.
+/// The image before the node in front padded it with zeros, and the cells added around each axis.
 fn before_padding(draft: &mut Draft, site: &Site) -> Option<(Layout, Vec<[usize; 2]>)> {
     let node = site
         .scope
@@ -268,13 +268,7 @@ pub(super) fn matmul(
     let b = site.layout(draft, 1)?;
     let product = batched(draft, &a, &if transpose_b { swap_last(&b) } else { b }, site.dims())?;
     let Some(bias) = site.layout(draft, 2) else { return Some(product) };
-    Some(map(
-        draft,
-        arithmetic(burst_kernels::Arithmetic::Add),
-        vec![product, bias],
-        DataType::F32,
-        site.dims(),
-    ))
+    Some(map(draft, arithmetic(Arithmetic::Add), vec![product, bias], DataType::F32, site.dims()))
 }
 
 /// Multiplies float matrices that are both read in place.

@@ -31,7 +31,7 @@ impl Gates<'_> {
             .collect::<Option<Vec<_>>>()?;
         let (depth, width) = (self.depth(), units.next_multiple_of(draft.isa.lanes()));
         (depth > 0).then(|| {
-            draft.weights.filter(
+            draft.filter(
                 &self.tensors,
                 vec![usize::MAX, self.gates.start, self.gates.end, units],
                 || {

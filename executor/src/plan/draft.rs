@@ -3,10 +3,11 @@
 //! Signed bytes are kept with their top bit flipped, in the arena and in constants alike, so kernels
 //! need only unsigned forms. Copies to and from the caller, and the reference evaluator's steps, flip it.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use burst_kernels::{Block, Function, Isa};
+use burst_kernels::{Block, Filter, Function, Isa, Pages};
 use burst_model::{DataType, Source, Tensor};
 
 use super::Foreign;
@@ -55,7 +56,8 @@ pub(crate) struct Task {
 
 pub(crate) struct Draft<'a> {
     pub isa: Isa,
-    pub weights: &'a Weights,
+    weights: &'a Weights,
+    pages: RefCell<Pages>,
     pub buffers: Vec<Buffer>,
     /// In an order in which they can run. Those whose outputs nobody reads are dropped at the end.
     pub tasks: Vec<Task>,
@@ -76,6 +78,7 @@ impl<'a> Draft<'a> {
         Self {
             isa,
             weights,
+            pages: RefCell::default(),
             buffers,
             tasks: Vec::new(),
             source: None,
@@ -107,6 +110,16 @@ impl<'a> Draft<'a> {
 
     pub fn constant(&mut self, tensor: &Arc<Tensor>) -> Layout {
         self.buffer(Home::Constant(self.weights.block(tensor)), tensor.dtype(), tensor.dims())
+    }
+
+    /// Packs a filter that depends only on these tensors and the numbers in `form`, or finds it packed.
+    pub fn filter(
+        &self,
+        tensors: &[&Arc<Tensor>],
+        form: Vec<usize>,
+        pack: impl FnOnce() -> Filter,
+    ) -> Arc<Filter> {
+        self.weights.filter(tensors, form, || pack().settled(&mut self.pages.borrow_mut()))
     }
 
     /// The buffer that really holds a layout, and the layout's offset in it.

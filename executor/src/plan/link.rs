@@ -150,7 +150,7 @@ fn build(draft: &Draft, task: Task) -> (Unit, Step) {
         });
     let is_final = !matches!(draft.buffers[accesses[0].buffer.0].home, Home::Temporary);
     let weights = match &recipe.action {
-        Action::Kernel(kernel) => kernel.weights().map_or(0, |block| block.view().len()),
+        Action::Kernel(kernel) => kernel.weights().len(),
         Action::Routine(_) => 0,
     };
     let (output, bytes) = (&task.outputs[0], weights + layouts().map(Layout::bytes).sum::<usize>());

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use burst_model::{Node, Subgraph, Tensor, ValueId};
+use burst_model::{Node, Op, Subgraph, Tensor, ValueId};
 
 use super::layout::Layout;
 
@@ -36,7 +36,7 @@ pub(super) fn usages(graph: &Subgraph, results: impl Iterator<Item = ValueId>) -
     for (position, node) in graph.nodes.iter().enumerate() {
         node.outputs.iter().for_each(|id| usages[id.0].producer = Some(position));
         // A shape is known without reading anything.
-        let readers = usize::from(node.op != burst_model::Op::Shape);
+        let readers = usize::from(node.op != Op::Shape);
         for id in node.inputs.iter().flatten() {
             usages[id.0] = Usage {
                 readers: usages[id.0].readers + readers,

@@ -52,7 +52,7 @@ pub(crate) struct Tracer<'a> {
     draft: Draft<'a>,
     frames: Vec<Frame>,
     folded_bytes: usize,
-    /// The index and dimensions of each output.
+    /// The dimensions of each output.
     outputs: Vec<Vec<usize>>,
 }
 

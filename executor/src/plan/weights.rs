@@ -25,7 +25,6 @@ impl Weights {
         })
     }
 
-    /// A filter that depends only on these tensors and the numbers in `form`.
     pub fn filter(
         &self,
         tensors: &[&Arc<Tensor>],

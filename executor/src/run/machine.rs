@@ -82,7 +82,7 @@ impl Machine {
     pub fn warm(&self, model: &Prepared) {
         let Some(plan) = self.recent.as_ref().or(model.first_plan.as_ref()) else { return };
         let weights = |index: usize| match &plan.steps[index].action {
-            Action::Kernel(kernel) => kernel.weights().map_or(&[][..], Block::values),
+            Action::Kernel(kernel) => kernel.weights(),
             Action::Routine(_) => &[],
         };
         let touch =

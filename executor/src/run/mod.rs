@@ -44,8 +44,8 @@ impl Runner {
 
     /// Computes the call's outputs. The state changes only if this succeeds.
     ///
-    /// Once the plan for the call's shapes is cached, this takes no lock and makes no system call. It
-    /// allocates only in the steps that a profile describes as `reference`.
+    /// Once the plan for the call's shapes is cached, this takes no lock, and makes no system call
+    /// unless to wake a worker thread. It allocates only in operations that have no kernel.
     #[inline]
     pub fn run(&mut self, call: &dyn Call) -> Result<(), RunError> {
         let context = Context { model: &self.model, workers: self.workers.as_ref(), profile: None };

@@ -401,7 +401,7 @@ impl Kernel for ByteDepthwise {
         self.general.as_ref().map_or(0, |(frame, _)| frame.scratch())
     }
 
-    fn weights(&self) -> Option<&Block> {
-        Some(&self.weights)
+    fn weights(&self) -> &[u8] {
+        self.weights.values()
     }
 }

@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use half::f16;
 
 use crate::memory::Block;
+use crate::pages::{Pages, Settled};
 use crate::simd::{DotForm, Isa};
 
 /// How weights are stored.
@@ -58,6 +59,23 @@ impl FilterShape {
     }
 }
 
+/// The bytes of a [`Filter`]. Nothing reads past them.
+#[derive(Debug)]
+pub(super) enum Packed {
+    Heap(Block),
+    Settled(Settled),
+}
+
+impl Packed {
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Heap(block) => block.values(),
+            Self::Settled(settled) => settled.bytes(),
+        }
+    }
+}
+
 /// A packed weight matrix, which any number of plans may share.
 #[derive(Debug)]
 pub struct Filter {
@@ -67,7 +85,7 @@ pub struct Filter {
     pub(super) words: usize,
     pub(super) panels: Vec<Panel>,
     /// Absent if the weights arrive with each run.
-    pub(super) data: Option<Block>,
+    pub(super) data: Option<Packed>,
     /// The sum of each column, for integers.
     pub(super) sums: Vec<i32>,
 }
@@ -217,7 +235,7 @@ impl Filter {
                 }
             }
         }
-        Self { data: Some(data), ..self }
+        Self { data: Some(Packed::Heap(data)), ..self }
     }
 
     /// Packs floats.
@@ -306,6 +324,16 @@ impl Filter {
 
     /// The size of the packed weights.
     pub fn bytes(&self) -> usize {
-        self.data.as_ref().map_or(0, |data| data.values::<u8>().len())
+        self.data.as_ref().map_or(0, |data| data.bytes().len())
+    }
+
+    /// Moves the weights to follow those placed before, unless they are too few to matter.
+    #[must_use]
+    pub fn settled(mut self, pages: &mut Pages) -> Self {
+        let large = self.data.as_ref().map(Packed::bytes).filter(|bytes| bytes.len() >= 16 << 10);
+        if let Some(settled) = large.and_then(|bytes| pages.place(bytes)) {
+            self.data = Some(Packed::Settled(settled));
+        }
+        self
     }
 }

@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use burst_view::{View, ViewMut};
 
-use filter::Format;
 pub use filter::{Filter, FilterShape, Usage};
+use filter::{Format, Packed};
 use tile::{Finish, Job};
 
 use crate::epilogue::{Activation, Epilogue};
@@ -218,8 +218,8 @@ impl Product {
         }
     }
 
-    pub(crate) fn weights(&self) -> Option<&Block> {
-        self.filter.data.as_ref()
+    pub(crate) fn weights(&self) -> &[u8] {
+        self.filter.data.as_ref().map_or(&[], Packed::bytes)
     }
 
     #[inline]
@@ -232,7 +232,7 @@ impl Product {
                 .is_some_and(|end| end <= len)
         };
         let element = if matches!(self.finish, Finish::Requantize(_)) { 1 } else { 4 };
-        let weights = right.or(self.weights().map(Block::view)).expect("a product needs weights");
+        let weights = right.unwrap_or_else(|| self.weights().into());
         let starts = starts.map_or(&[][..], |starts| &starts.0[..rows]);
         assert!(weights.len() >= self.weight_reach);
         assert!(fits(out.stride, self.filter.shape.columns * element, out.data.len()));
