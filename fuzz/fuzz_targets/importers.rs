@@ -1,19 +1,3 @@
-//! Any bytes, as a model file or as an operand list, are refused or give a valid graph.
 #![no_main]
 
-use burst_importers::{import, nnapi, support};
-use burst_protocol::control;
-
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let mut external = |_: &str| Ok(vec![1; 64]);
-    let mut outcomes = vec![(import(bytes, &mut external), support(bytes, &mut external))];
-    if let Ok(model) = control::decode(bytes) {
-        outcomes.push((nnapi::import(&model), nnapi::support(&model)));
-    }
-    for (graph, answers) in outcomes {
-        if let Ok(graph) = graph {
-            graph.validate().unwrap();
-            assert!(answers.unwrap().iter().all(|answer| answer.refusal.is_none()));
-        }
-    }
-});
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| burst_tests::fuzz::importers::check(bytes));

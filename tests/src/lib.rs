@@ -1,5 +1,6 @@
 //! What the system tests, their helper program and the fuzzers share. It panics on any surprise.
 
+pub mod fuzz;
 pub mod gate;
 pub mod graphs;
 pub mod mock;

@@ -1,12 +1,14 @@
 //! Clients and servers as real processes, and each against the mock peer.
 //!
-//! `BURST_TEST_KILLS`, `BURST_TEST_SLOT_CYCLES` and `BURST_TEST_SCRIPTS` make the long tests longer.
+//! `BURST_TEST_KILLS`, `BURST_TEST_SLOT_CYCLES`, `BURST_TEST_SCRIPTS` and `BURST_TEST_FUZZ_FACTOR` make
+//! the long tests longer.
 
 mod bursts;
 mod compilation_cache;
 mod death;
 mod driver_buffers;
 mod fences;
+mod fuzz_targets;
 mod hostile_clients;
 mod hostile_models;
 mod hostile_servers;

@@ -1,49 +1,35 @@
-//! Valid models for the fuzzers to start from, since random bytes are never one.
+//! Writes valid inputs for the fuzzers to start from.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::error::Error;
 use std::fs;
 use std::path::Path;
 
-use burst_importers::testing::{OnnxGraph, TfliteModel};
-use burst_model::{Graph, Shape};
 use burst_protocol::control::encode;
-use burst_tests::graphs::{self, float};
 
 /// Larger inputs only slow a fuzzer down.
 const MAX_BYTES: usize = 32 << 10;
 
-/// Writes built-in models and those in `files` to the targets' folders in `corpus`.
+/// Writes the built-in seeds, and the models in `files`, to the targets' folders in `corpus`.
 pub fn write(corpus: &Path, files: &[&str]) -> Result<(), Box<dyn Error>> {
-    let mut tflite = TfliteModel::new();
-    let (x, y) = (tflite.input(float("x")), tflite.output(float("y")));
-    tflite.operator("ADD", &[x, x], &[y]);
-    let onnx = OnnxGraph::new().input(float("x")).node("Add", &["x", "x"], &["y"]).output("y");
-    let mut models = vec![tflite.to_bytes(), onnx.to_bytes()];
-    let mut graphs: Vec<Graph> = vec![
-        graphs::offset(Shape::from_iter([None, Some(2)]), 1.0),
-        graphs::dense(5),
-        graphs::running_sum(),
-        graphs::count_up(),
-        graphs::branch(),
-        graphs::lookup(3),
-    ];
+    let mut seeds = HashMap::from(burst_tests::fuzz::seeds());
+    let mut add = |model: Vec<u8>, graph: Option<burst_model::Graph>| {
+        seeds.entry("importers").or_default().push(model);
+        seeds.entry("executor").or_default().extend(graph.as_ref().map(encode));
+    };
     for file in files {
         if file.ends_with(".jsonl.gz") {
             for case in burst_conformance::nnapi::read(Path::new(file))? {
                 let model = case?.model();
-                graphs.extend(burst_importers::nnapi::import(&model));
-                models.push(encode(&model));
+                add(encode(&model), burst_importers::nnapi::import(&model).ok());
             }
         } else {
             let bytes = fs::read(file)?;
-            graphs.extend(burst_importers::import(&bytes, &mut |_| Ok(Vec::new())));
-            models.push(bytes);
+            let graph = burst_importers::import(&bytes, &mut |_| Ok(Vec::new()));
+            add(bytes, graph.ok());
         }
     }
-    for (target, seeds) in
-        [("importers", models), ("executor", graphs.iter().map(encode).collect())]
-    {
+    for (target, seeds) in seeds {
         fs::create_dir_all(corpus.join(target))?;
         let distinct: HashSet<_> =
             seeds.into_iter().filter(|seed| seed.len() <= MAX_BYTES).collect();
