@@ -149,6 +149,7 @@ def stepped(g: Graph, d: Dice, x: Tensor) -> Tensor:
     test = d.pick(["LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", "EQUAL", "NOT_EQUAL"])
     [mask] = g.add_many(test, [x, other], None, ["bool"])
     if d.chance(0.3):
+        require(bool(mask.sample.any()))
         [places] = g.add_many("WHERE", [mask], None, ["int64"])
         return g.add("SUM", [g.add("CAST", [places]), [0]], options("Reducer"))
     return g.add("SELECT_V2", [mask, x, other])
@@ -367,5 +368,9 @@ def write(folder: Path, d: Dice) -> None:
     model, [x] = g.model([y], form, per_channel)
     # LiteRT's reference kernel for this, unlike its default one, drops the window's last channel.
     default_path = "LOCAL_RESPONSE_NORMALIZATION" in names
-    stream = tflite_graph.run(model, [[x.stored(sample)] for sample in samples], default_path)
+    try:
+        stream = tflite_graph.run(model, [[x.stored(sample)] for sample in samples], default_path)
+    except RuntimeError:
+        # Some of LiteRT's integer kernels refuse some ratios of scales.
+        return write(folder, d)
     write_model(folder / "model.tflite", model, stream[:1], stream)

@@ -92,6 +92,8 @@ def bidirectional(g: Graph, d: Dice, x: Tensor, units: int) -> Tensor:
         operands = [*rnn_operands(d, *sizes), *rnn_operands(d, *sizes), *[None] * 3]
     else:
         sides = [lstm_operands(d, *sizes) for _ in range(2)]
+        # LiteRT's merged batch-major results vary from run to run.
+        require(time_major or not merged)
         # LiteRT needs both directions to give as many outputs.
         require(all(weights[15] is None for weights, _, _ in sides))
         operands = [*sides[0][0], *sides[1][0], *sides[0][1], *sides[1][1], *[None] * 9]
