@@ -12,12 +12,12 @@ use crate::array::{Array, bytes_of};
 use crate::call::Call;
 use crate::error::{BurstError, OrRaise, invalid};
 use crate::ports::position;
-use crate::session::Session;
+use crate::session::{Opened, Session};
 use crate::wait::{Guard, Limit};
 
 #[pyclass(frozen, subclass, module = "burst._native")]
 pub struct Binding {
-    session: Py<Session>,
+    session: Arc<Opened>,
     origin: Origin,
     places: Arc<Mutex<Places>>,
 }
@@ -59,11 +59,11 @@ struct Places {
 impl Binding {
     #[new]
     fn new(session: Bound<'_, Session>, timing: bool) -> PyResult<Self> {
-        let limit = Limit::none(session.py());
-        let model = session.get().opened()?.link(&limit, |link| link.model.clone())?;
+        let (limit, session) = (Limit::none(session.py()), Arc::clone(session.get().opened()?));
+        let model = session.link(&limit, |link| link.model.clone())?;
         let places = limit.in_background(move || Places::new(model, timing))?;
         let places = Arc::new(Mutex::new(places));
-        Ok(Self { session: session.unbind(), origin: Origin::here(), places })
+        Ok(Self { session, origin: Origin::here(), places })
     }
 
     /// The array that calls read this input from. A new shape makes a new array.
@@ -149,11 +149,10 @@ impl Binding {
         run_options: Option<Bound<'py, PyAny>>,
         timeout: Option<f64>,
     ) -> PyResult<()> {
-        let opened = self.session.get().opened()?;
-        opened.check_open()?;
-        let limit = opened.limit(py, timeout)?.with(run_options)?;
+        self.session.check_open()?;
+        let limit = self.session.limit(py, timeout)?.with(run_options)?;
         let mut places = self.lock(&limit)?;
-        for (input, spec) in places.inputs.iter().zip(&opened.ports.signature.inputs) {
+        for (input, spec) in places.inputs.iter().zip(&self.session.ports.signature.inputs) {
             match input {
                 Input::Unbound => return Err(invalid(format!("the input {spec} is not bound"))),
                 Input::Copied(place, array) => {
@@ -207,12 +206,12 @@ impl Binding {
     }
 
     fn find_input(&self, name: &Bound<'_, PyAny>) -> PyResult<(usize, &TensorSpec)> {
-        let specs = &self.session.get().opened()?.ports.signature.inputs;
+        let specs = &self.session.ports.signature.inputs;
         position(specs, name).map(|index| (index, &specs[index]))
     }
 
     fn find_output(&self, name: &Bound<'_, PyAny>) -> PyResult<(usize, &TensorSpec)> {
-        let specs = &self.session.get().opened()?.ports.signature.outputs;
+        let specs = &self.session.ports.signature.outputs;
         position(specs, name).map(|index| (index, &specs[index]))
     }
 }

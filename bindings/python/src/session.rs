@@ -17,7 +17,7 @@ use crate::ports::{Few, Ports};
 use crate::wait::{Guard, Limit, duration};
 
 #[pyclass(frozen, subclass, module = "burst._native")]
-pub struct Session(OnceLock<Opened>);
+pub struct Session(OnceLock<Arc<Opened>>);
 
 pub struct Opened {
     pub ports: Ports,
@@ -60,7 +60,7 @@ impl Session {
         let link = Limit::none(py).in_background(move || followed.follow(false))?;
         let ports = Ports::new(py, link.model.signature().clone());
         let opened = Opened { ports, recipe, timeout, link: Mutex::new(Some(link)) };
-        self.0.set(opened).map_err(|_| invalid("the session was opened before"))
+        self.0.set(opened.into()).map_err(|_| invalid("the session was opened before"))
     }
 
     fn _describe<'py>(&self, py: Python<'py>) -> PyResult<(Described<'py>, Described<'py>)> {
@@ -142,7 +142,7 @@ impl Session {
 
 impl Session {
     #[inline]
-    pub fn opened(&self) -> PyResult<&Opened> {
+    pub fn opened(&self) -> PyResult<&Arc<Opened>> {
         self.0.get().ok_or_else(|| invalid("the session was never opened"))
     }
 }

@@ -10,6 +10,7 @@ import burst.ray
 import numpy as np
 import ray
 from models import DOUBLE
+from test_docs import RAY
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -50,6 +51,11 @@ def ends(pid, cause):
 
 path = everyone_calls()
 first = server_pid(path)
+
+documented = {"__name__": "__main__"}
+exec(RAY, documented)  # noqa: S102
+np.testing.assert_array_equal(ray.get(documented["infer"].remote(DOUBLE, X)), 2 * X)
+
 assert ends(first, lambda: os.kill(first, signal.SIGKILL))
 assert everyone_calls() == path
 assert ends(server_pid(path), burst.ray.shutdown)

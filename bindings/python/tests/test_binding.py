@@ -1,4 +1,5 @@
 import gc
+from pathlib import Path
 
 import burst
 import numpy as np
@@ -88,3 +89,12 @@ def test_timing(functions):
         binding.run()
     assert plain.timing is None
     assert 0.01 <= timed.timing.on_device <= timed.timing.in_driver
+
+
+def test_a_session_that_keeps_its_own_binding_is_freed():
+    session = burst.InferenceSession(DOUBLE)
+    session.binding = session.io_binding()
+    server = Path(f"/proc/{session.server_pid}")
+    assert server.exists()
+    del session
+    assert not server.exists()
