@@ -79,69 +79,46 @@ pub(crate) enum Token {
     Avx512Vnni(Avx512<true>),
 }
 
-/// Evaluates `body` with `s` bound to the level's [`Simd`], compiled for that level.
-macro_rules! with_dot {
-    ($isa:expr, |$s:ident| $body:expr) => {{
-        use $crate::simd::Token;
-        match $isa.token {
-            Token::Portable($s) => $s.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "aarch64")]
-            Token::NeonDot($s) => $s.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx2($s) => $s.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            Token::AvxVnni($s) => $s.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512($s) => $s.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512Vnni($s) => $s.enter(
-                #[inline(always)]
-                || $body,
-            ),
+/// Evaluates `body` with `s` bound to the [`Simd`] of whichever listed token this is, compiled for it.
+macro_rules! dispatch {
+    ($token:expr, [$($variant:ident if $arch:literal),* $(,)?], |$s:ident| $body:expr) => {
+        match $token {
+            $crate::simd::Token::Portable($s) => $s.enter(#[inline(always)] || $body),
+            $(
+                #[cfg(target_arch = $arch)]
+                $crate::simd::Token::$variant($s) => $s.enter(#[inline(always)] || $body),
+            )*
+            #[allow(unreachable_patterns)]
+            _ => unreachable!("the plain token has no dot product"),
         }
-    }};
+    };
+}
+
+/// Evaluates `body` with `s` bound to the level's [`Simd`].
+macro_rules! with_dot {
+    ($isa:expr, |$s:ident| $body:expr) => {
+        $crate::simd::dispatch!(
+            $isa.token,
+            [
+                NeonDot if "aarch64",
+                Avx2 if "x86_64",
+                AvxVnni if "x86_64",
+                Avx512 if "x86_64",
+                Avx512Vnni if "x86_64",
+            ],
+            |$s| $body
+        )
+    };
 }
 
 /// As [`with_dot`], for code with no integer dot product: levels of one width share their code.
 macro_rules! with_simd {
-    ($isa:expr, |$s:ident| $body:expr) => {{
-        use $crate::simd::Token;
-        match $isa.plain {
-            Token::Portable($s) => $s.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx2($s) => $s.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512($s) => $s.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            _ => unreachable!("the plain token has no dot product"),
-        }
-    }};
+    ($isa:expr, |$s:ident| $body:expr) => {
+        $crate::simd::dispatch!($isa.plain, [Avx2 if "x86_64", Avx512 if "x86_64"], |$s| $body)
+    };
 }
 
-pub(crate) use {with_dot, with_simd};
+pub(crate) use {dispatch, with_dot, with_simd};
 
 /// A [`Level`] that this CPU has.
 #[derive(Clone, Copy, Debug)]

@@ -12,7 +12,7 @@ use burst_view::{View, ViewMut};
 pub use control::FlushDenormals;
 pub(crate) use control::{prefetch, prefetch_far};
 pub use isa::{Isa, Level};
-pub(crate) use isa::{Token, with_dot, with_simd};
+pub(crate) use isa::{Token, dispatch, with_dot, with_simd};
 
 /// Bytes in the widest vector of any level.
 pub const MAX_VECTOR: usize = 64;
