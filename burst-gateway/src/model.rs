@@ -2,14 +2,17 @@
 //!
 //! A *quick* model answers sooner than a sleeping thread wakes. Its calls all go down one burst, so
 //! the server takes a whole round of connections' requests in one turn, and the answers are polled
-//! for. Other calls are spread over the bursts and awaited.
+//! for. Under a crowd of callers that burst's thread sleeps between rounds: one wake-up serves them
+//! all, and polling would take a core from the HTTP work. Other calls are spread over the bursts
+//! and awaited.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use burst_client::{
-    Burst, Deadline, Device, Error, Outputs, Pending, PreparedModel, Request, ServedModel, Tensor,
+    Burst, Deadline, Device, Error, Outputs, Pending, Preference, PrepareOptions, PreparedModel,
+    Request, ServedModel, Tensor,
 };
 use tokio::sync::Semaphore;
 
@@ -22,6 +25,8 @@ const QUICK: Duration = Duration::from_micros(20);
 const PATIENCE: Duration = Duration::from_micros(200);
 /// Quick calls in flight; the client keeps staging memory for this many on a burst.
 const QUICK_DEPTH: u32 = 32;
+/// The unanswered requests that make a crowd.
+const CROWD: usize = 4;
 /// Other calls in flight on each burst: one running, and one ready to follow it.
 const SLOW_DEPTH: u32 = 2;
 
@@ -33,6 +38,7 @@ pub struct Model {
     pub queue: Meter,
     /// None if the model has state, since each sequence then opens its own.
     lanes: Vec<Lane>,
+    crowd_lane: Option<Burst>,
     /// [`QUICK_DEPTH`] for each lane, so that either kind of call takes a whole number.
     places: Semaphore,
     was_quick: AtomicBool,
@@ -49,7 +55,12 @@ impl Model {
         let count = if prepared.signature().stateful { 0 } else { config.concurrency.get().into() };
         let lanes =
             (0..count).map(|_| Ok(Lane { burst: prepared.burst()?, calls: Meter::default() }));
+        let frugal = PrepareOptions { preference: Preference::LowPower, ..Default::default() };
+        let frugal = device.open_with(&served.name, &frugal)?;
+        // The name may have passed to another model between the two openings.
+        let suits = count > 0 && frugal.signature() == prepared.signature();
         Ok(Self {
+            crowd_lane: suits.then(|| frugal.burst()).transpose()?,
             interface: Interface::new(&served.name, prepared.signature()),
             generation: served.generation,
             queue: Meter::default(),
@@ -65,6 +76,13 @@ impl Model {
         let quick = self.was_quick.load(Relaxed);
         let places = if quick { self.lanes.len() as u32 } else { QUICK_DEPTH / SLOW_DEPTH };
         let _place = within(deadline, self.places.acquire_many(places)).await?;
+        if let Some(burst) = self.crowd_lane.as_ref().filter(|_| quick) {
+            // Other connections' requests are parsed meanwhile, and then all are sent together.
+            tokio::task::yield_now().await;
+            if self.queue.used() >= CROWD {
+                return self.run_on(burst, inputs, deadline).await;
+            }
+        }
         let lanes = self.lanes.iter().take(if quick { 1 } else { usize::MAX });
         let lane = lanes.min_by_key(|lane| lane.calls.used()).ok_or(Error::StateLost)?;
         let _call = lane.calls.take(1);

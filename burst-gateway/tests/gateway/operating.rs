@@ -31,10 +31,11 @@ fn replacing_a_model_under_load_loses_no_call_and_mixes_up_none() {
     const VERSIONS: i32 = 5;
     let version = |version| unary(move |x| 10 * x + version);
     let rig = Rig::start(Config::default(), |server| server.add_model("m", version(0)));
+    let bursts = rig.server.report().bursts;
     let call =
         |x| rig.infer("m", &number(x, json!({}))).data()[0].as_i64().unwrap() as i32 - 10 * x;
     thread::scope(|scope| {
-        for caller in 1..=4 {
+        for caller in 1..=8 {
             scope.spawn(move || {
                 let mut seen = (caller * 1_000_000..).map(call);
                 assert_eq!(seen.find(|version| !(0..VERSIONS).contains(version)), Some(VERSIONS));
@@ -45,8 +46,7 @@ fn replacing_a_model_under_load_loses_no_call_and_mixes_up_none() {
             eventually(|| call(0) == next);
         }
     });
-    let lanes: u64 = Config::default().concurrency.get().into();
-    eventually(|| rig.server.report().bursts == lanes);
+    eventually(|| rig.server.report().bursts == bursts);
 }
 
 #[test]
