@@ -72,7 +72,7 @@ pub(crate) fn serve(
     } else {
         server.config.wait
     };
-    *requests.waiter() = Waiter::new(policy, Arc::clone(&server.config.budget));
+    *requests.waiter() = Waiter::new(policy, Arc::clone(&server.config.budget)).free_to_move();
     *results.waiter() = Waiter::new(WaitPolicy::Sleep, Arc::clone(&server.config.budget));
     // The default slack of 50 us would have to be polled through after every nap.
     let _ = rustix::thread::set_current_timer_slack(NonZero::new(1));

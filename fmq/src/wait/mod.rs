@@ -7,6 +7,7 @@ mod bell;
 mod budget;
 mod forecast;
 mod history;
+mod mover;
 mod policy;
 mod waiter;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use super::budget::Bill;
+use super::mover::Mover;
 use super::{Bell, Budget, Forecast, Step, WaitPolicy};
 use crate::clock::{self, Deadline, Nanos};
 use crate::sync::atomic::AtomicU32;
@@ -73,6 +74,7 @@ pub struct Waiter {
     budget: Arc<Budget>,
     counters: Arc<WaitCounters>,
     woke_peer: bool,
+    mover: Option<Mover>,
     /// Settled at the next chance, not between an event and the response to it.
     unsettled: Option<Bill>,
 }
@@ -101,8 +103,14 @@ impl Waiter {
             budget,
             counters: Arc::default(),
             woke_peer: false,
+            mover: None,
             unsettled: None,
         }
+    }
+
+    /// Lets the adaptive policy move the waiting thread off its peer's CPU, within its affinity.
+    pub fn free_to_move(self) -> Self {
+        Self { mover: Some(Mover::default()), ..self }
     }
 
     /// The counters that this waiter updates.
@@ -213,8 +221,11 @@ impl Waiter {
 
     #[inline]
     fn step(&mut self, bell: &Bell, started: Nanos, now: Nanos) -> Step {
-        match self.policy {
-            WaitPolicy::Adaptive if bell.ringer_shares_our_cpu() => Step::Sleep,
+        let policy = self.policy;
+        match policy {
+            WaitPolicy::Adaptive if bell.ringer_shares_our_cpu() && !self.move_away(now) => {
+                Step::Sleep
+            }
             WaitPolicy::Adaptive => self.forecast.next(now),
             WaitPolicy::Window(window) => match started.saturating_add(clock::nanos(window)) {
                 end if now < end => Step::Poll(end),
@@ -223,6 +234,11 @@ impl Waiter {
             WaitPolicy::Sleep => Step::Sleep,
             WaitPolicy::Poll => Step::Poll(Nanos::MAX),
         }
+    }
+
+    fn move_away(&mut self, now: Nanos) -> bool {
+        let polls_paid = self.counters.polls_paid.load(Relaxed);
+        self.mover.as_mut().is_some_and(|mover| mover.try_move(now, polls_paid))
     }
 
     #[inline]
