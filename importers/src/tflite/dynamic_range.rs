@@ -77,9 +77,8 @@ fn by_bounds(g: &mut GraphBuilder, x: ValueId, axes: Vec<i64>) -> Result<(ValueI
     let zero = round_away(g, zero)?;
     let (zero, step) = (g.cast(zero, g.dtype(x))?, g.cast(step, g.dtype(x))?);
 
-    let steps = emit!(g, Mul, x, emit!(g, Div, 1.0, step)?)?;
-    let stored = emit!(g, Add, round_away(g, steps)?, zero)?;
-    let stored = emit!(g, Clamp { min: -128.0, max: 127.0 }, stored)?;
+    let stored = emit!(g, Add, emit!(g, Mul, x, emit!(g, Div, 1.0, step)?)?, zero)?;
+    let stored = emit!(g, Clamp { min: -128.0, max: 127.0 }, round_away(g, stored)?)?;
     Ok((emit!(g, Sub, stored, zero)?, step))
 }
 
