@@ -16,6 +16,18 @@ pub(super) const WAKE_UP_COST: Nanos = 100_000;
 /// Unused budget is kept for this long.
 const MEMORY: Nanos = 300_000_000;
 
+/// Longer than a scheduler's time slice, so that every busy waiter gets a turn in it.
+const CENSUS_PERIOD: Nanos = 16_000_000;
+/// A waiter is busy from this many wake-ups in one period.
+const BUSY_WAKE_UPS: u32 = 8;
+
+/// One waiter's wake-ups in the current census period.
+#[derive(Debug, Default)]
+pub(super) struct Activity {
+    period: u64,
+    wake_ups: u32,
+}
+
 /// An allowance of polling, shared by any number of waiters.
 ///
 /// It earns a share of elapsed time, and the cost of a wake-up for every poll that avoids one. So
@@ -27,6 +39,10 @@ pub struct Budget {
     paid_at: AtomicU64,
     pollers: AtomicUsize,
     max_pollers: usize,
+    /// The last census period in which more waiters were busy than may poll.
+    crowded_in: AtomicU64,
+    /// A census period in the high half, and the busy waiters counted in it in the low.
+    census: AtomicU64,
 }
 
 /// One stretch of polling.
@@ -45,6 +61,8 @@ impl Budget {
             share: share.max(1e-6),
             paid_at: AtomicU64::new(0),
             pollers: AtomicUsize::new(0),
+            crowded_in: AtomicU64::new(0),
+            census: AtomicU64::new(0),
             // One core is left for the peers, unless this process is pinned away from them.
             max_pollers: (cores - 1).max(1),
         }
@@ -59,6 +77,23 @@ impl Budget {
 
     pub(super) fn share(&self) -> f64 {
         self.share
+    }
+
+    pub(super) fn note_wake_up(&self, activity: &mut Activity, now: Nanos) {
+        let period = now / CENSUS_PERIOD;
+        let wake_ups = if activity.period == period { activity.wake_ups + 1 } else { 1 };
+        *activity = Activity { period, wake_ups };
+        if wake_ups == BUSY_WAKE_UPS {
+            self.census.fetch_max(period << 32, Relaxed);
+            if self.census.fetch_add(1, Relaxed) as u32 as usize >= self.max_pollers {
+                self.crowded_in.store(period, Relaxed);
+            }
+        }
+    }
+
+    /// Whether a pair that polled back to back would keep its cores from others who need them.
+    pub(super) fn is_crowded(&self, now: Nanos) -> bool {
+        now / CENSUS_PERIOD <= self.crowded_in.load(Relaxed) + 4
     }
 
     /// Takes a poller's place, if there is one and the budget is not overdrawn.

@@ -80,6 +80,11 @@ impl Forecast {
         self.window_end = if self.prompt.count_ones() >= 2 { self.prompt_until } else { 0 };
     }
 
+    /// This wait is not to begin by polling, though it may still poll for an event that it foresees.
+    pub fn skip_prompt_poll(&mut self) {
+        self.window_end = 0;
+    }
+
     /// What to do now, the event not having come.
     #[inline]
     pub fn next(&mut self, now: Nanos) -> Step {

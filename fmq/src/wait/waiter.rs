@@ -4,7 +4,7 @@ use std::hint::spin_loop;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use super::budget::Bill;
+use super::budget::{Activity, Bill};
 use super::mover::Mover;
 use super::{Bell, Budget, Forecast, Step, WaitPolicy};
 use crate::clock::{self, Deadline, Nanos};
@@ -75,6 +75,8 @@ pub struct Waiter {
     counters: Arc<WaitCounters>,
     woke_peer: bool,
     mover: Option<Mover>,
+    activity: Activity,
+    crowded: bool,
     /// Settled at the next chance, not between an event and the response to it.
     unsettled: Option<Bill>,
 }
@@ -104,6 +106,8 @@ impl Waiter {
             counters: Arc::default(),
             woke_peer: false,
             mover: None,
+            activity: Activity::default(),
+            crowded: false,
             unsettled: None,
         }
     }
@@ -149,7 +153,9 @@ impl Waiter {
     /// The event had come before the wait began: as prompt as can be, unless the peer displaced us.
     #[inline]
     pub(crate) fn skip(&mut self) {
-        self.glances = !std::mem::take(&mut self.woke_peer) && self.policy != WaitPolicy::Sleep;
+        self.glances = !std::mem::take(&mut self.woke_peer)
+            && self.policy != WaitPolicy::Sleep
+            && !self.crowded;
     }
 
     /// The rest of a wait, with `asleep` set around each sleep and `warm_up` run after each nap.
@@ -165,7 +171,11 @@ impl Waiter {
         let started = clock::now();
         self.forecast.arrived_promptly(std::mem::take(&mut self.glanced));
         self.forecast.begin(started, std::mem::take(&mut self.woke_peer));
+        self.crowded = self.policy == WaitPolicy::Adaptive && self.budget.is_crowded(started);
         let (mut now, mut may_poll) = (started, true);
+        if self.crowded {
+            self.forecast.skip_prompt_poll();
+        }
         while now < deadline.0 {
             if let Some(bill) = self.unsettled.take() {
                 self.budget.settle(bill);
@@ -212,6 +222,7 @@ impl Waiter {
     }
 
     fn note_wake_up(&mut self, rung_at: Nanos, fell_asleep: Nanos, due: Nanos, now: Nanos) {
+        self.budget.note_wake_up(&mut self.activity, now);
         if now > due {
             self.forecast.woke(due, now);
         }
@@ -223,7 +234,9 @@ impl Waiter {
     fn step(&mut self, bell: &Bell, started: Nanos, now: Nanos) -> Step {
         let policy = self.policy;
         match policy {
-            WaitPolicy::Adaptive if bell.ringer_shares_our_cpu() && !self.move_away(now) => {
+            WaitPolicy::Adaptive
+                if bell.ringer_shares_our_cpu() && (self.crowded || !self.move_away(now)) =>
+            {
                 Step::Sleep
             }
             WaitPolicy::Adaptive => self.forecast.next(now),
