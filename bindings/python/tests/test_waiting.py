@@ -16,6 +16,8 @@ from numpy.testing import assert_array_equal
 @contextmanager
 def ctrl_c_soon():
     """The timer's thread needs the GIL, so this also shows that the wait has let go of it."""
+    # A shell starts background jobs with SIGINT ignored, and Python then leaves it so.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     started = time.monotonic()
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
