@@ -80,6 +80,11 @@ impl Forecast {
         self.window_end = if self.prompt.count_ones() >= 2 { self.prompt_until } else { 0 };
     }
 
+    /// Whether every recent wait was prompt, as when calls come back to back.
+    pub fn is_back_to_back(&self) -> bool {
+        self.prompt == u8::MAX
+    }
+
     /// This wait is not to begin by polling, though it may still poll for an event that it foresees.
     pub fn skip_prompt_poll(&mut self) {
         self.window_end = 0;

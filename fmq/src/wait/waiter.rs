@@ -186,7 +186,7 @@ impl Waiter {
                         Polled::Caught(at) => {
                             count(&self.counters.polls_paid);
                             self.forecast.arrived(at);
-                            self.glances = at - started <= UNMETERED;
+                            self.glances = at - started <= UNMETERED && !self.crowded;
                             return true;
                         }
                         Polled::RanOut => count(&self.counters.polls_wasted),
@@ -239,7 +239,11 @@ impl Waiter {
             {
                 Step::Sleep
             }
-            WaitPolicy::Adaptive => self.forecast.next(now),
+            WaitPolicy::Adaptive => match self.forecast.next(now) {
+                // In a crowd, only after a nap.
+                Step::Poll(_) if self.crowded && now == started => Step::Sleep,
+                step => step,
+            },
             WaitPolicy::Window(window) => match started.saturating_add(clock::nanos(window)) {
                 end if now < end => Step::Poll(end),
                 _ => Step::Sleep,
@@ -251,7 +255,9 @@ impl Waiter {
 
     fn move_away(&mut self, now: Nanos) -> bool {
         let polls_paid = self.counters.polls_paid.load(Relaxed);
-        self.mover.as_mut().is_some_and(|mover| mover.try_move(now, polls_paid))
+        // With pauses between calls the scheduler finds an idle core by itself, if there is one.
+        self.forecast.is_back_to_back()
+            && self.mover.as_mut().is_some_and(|mover| mover.try_move(now, polls_paid))
     }
 
     #[inline]
