@@ -56,6 +56,13 @@ impl<T: Plain> Producer<T> {
         self.doorbell = Some(socket);
     }
 
+    /// Tells an adaptive consumer not to poll, because the cores are needed for others like it.
+    pub fn advise_sleep(&mut self, advised: bool) {
+        if !self.end.link.is_inherited() {
+            self.end.link.theirs().bell.advise_sleep(advised);
+        }
+    }
+
     /// Writes the whole batch or nothing, without blocking.
     #[inline(always)]
     pub fn write(&mut self, batch: &[T]) -> Result<Rung, Error> {

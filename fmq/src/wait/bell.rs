@@ -11,6 +11,9 @@ use crate::sync::{Futex, current_cpu};
 const SLEEPER: u32 = 1;
 const WATCHER: u32 = 2;
 
+/// In `ringer_cpu`: the ringer serves more peers than there are cores.
+const IN_A_CROWD: u32 = 1 << 31;
+
 /// A peer can requeue a sleeper to a futex that nobody wakes, so no sleep lasts longer than this.
 const BACKSTOP: Nanos = 10_000_000_000;
 
@@ -45,7 +48,8 @@ impl Bell {
 
     #[cold]
     fn wake(&self) -> Rung {
-        self.ringer_cpu.store(current_cpu() + 1, Relaxed);
+        let advice = self.ringer_cpu.load(Relaxed) & IN_A_CROWD;
+        self.ringer_cpu.store(advice | (current_cpu() + 1), Relaxed);
         self.rung_at.store(clock::now(), Relaxed);
         let state = self.state.word.swap(0, SeqCst);
         let rung = Rung { sleeper: state & SLEEPER != 0, watcher: state & WATCHER != 0 };
@@ -84,6 +88,11 @@ impl Bell {
     /// Whether polling here would only keep the ringer from running.
     #[inline]
     pub(crate) fn ringer_shares_our_cpu(&self) -> bool {
-        self.ringer_cpu.load(Relaxed) == current_cpu() + 1
+        let ringer = self.ringer_cpu.load(Relaxed);
+        ringer == current_cpu() + 1 || ringer & IN_A_CROWD != 0
+    }
+
+    pub(crate) fn advise_sleep(&self, advised: bool) {
+        self.ringer_cpu.store(if advised { IN_A_CROWD } else { 0 }, Relaxed);
     }
 }

@@ -250,3 +250,17 @@ fn bad_descriptors_are_refused_by_cause() {
     burst_fmq::socket::send(&here, &[0; 24], &[]).unwrap();
     assert!(matches!(Descriptor::receive(&there), Err(SetupError::NotADescriptor)));
 }
+
+#[test]
+fn a_consumer_that_is_advised_to_sleep_does_not_poll() {
+    let (mut producer, descriptor) = Producer::<u64>::create(4).unwrap();
+    let mut consumer = Consumer::<u64>::attach(descriptor).unwrap();
+    let mut polls_in_a_wait = |advised| {
+        producer.advise_sleep(advised);
+        *consumer.waiter() = Waiter::new(WaitPolicy::Adaptive, Budget::new(1.0).into());
+        let waited = consumer.wait(1, Deadline::after(Duration::from_millis(20)), || ());
+        assert_eq!(waited, Err(Error::TimedOut));
+        consumer.waiter().counters().read().polls_wasted
+    };
+    assert_eq!([true, false].map(&mut polls_in_a_wait), [0, 1]);
+}
