@@ -20,8 +20,13 @@ fn doubler(test: &str) -> (Child, UnixStream, Producer<u64>, Consumer<u64>) {
         std::process::exit(0);
     }
     let (socket, theirs) = UnixStream::pair().unwrap();
-    let mut command = Command::new(std::env::current_exe().unwrap());
+    // Under an emulator, the child needs it too.
+    let architecture = std::env::consts::ARCH.to_uppercase();
+    let runner = std::env::var(format!("CARGO_TARGET_{architecture}_UNKNOWN_LINUX_GNU_RUNNER"));
+    let mut command = Command::new("env");
     command
+        .args(runner.unwrap_or_default().split_whitespace())
+        .arg(std::env::current_exe().unwrap())
         .args(["--exact", test])
         .env(CHILD, "1")
         .stdin(OwnedFd::from(theirs))
