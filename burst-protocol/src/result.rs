@@ -5,6 +5,8 @@
 
 use std::time::Duration;
 
+use burst_model::MAX_RANK;
+
 use crate::datum::{Reader, rank_code, write_bytes, write_dims};
 use crate::{Datum, DecodeError, Dims, Failure, Sequence, Status, frame, tag};
 
@@ -64,6 +66,11 @@ pub struct Reply {
 }
 
 impl Reply {
+    /// No reply for a model with this many outputs is longer.
+    pub fn max_datums(outputs: usize) -> usize {
+        2 + outputs * (1 + MAX_RANK) + MAX_MESSAGE.div_ceil(16)
+    }
+
     /// Makes this a plain success, keeping the storage.
     #[inline]
     pub fn clear(&mut self) {

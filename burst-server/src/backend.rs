@@ -10,7 +10,7 @@ use burst_model::{Graph, RunError, Signature};
 use burst_protocol::control::Format;
 use burst_protocol::{DeviceInfo, Failure, Preference, Support};
 
-use crate::Invocation;
+use crate::{Batched, Invocation};
 
 /// For threads that call a backend, which may recurse over nested graphs.
 pub(crate) const STACK_BYTES: usize = 8 << 20;
@@ -66,6 +66,11 @@ pub trait Model: Send + Sync {
 
     /// Makes what one burst needs for itself. Called on the thread that will use it.
     fn runner(&self) -> Result<Box<dyn Runner>, Failure>;
+
+    /// What batches its calls, if anything. Only a model that wraps a [`Batched`] overrides this.
+    fn batched(&self) -> Option<Batched> {
+        None
+    }
 }
 
 /// Runs one burst's calls, one at a time. It owns scratch memory and the model's state.

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use burst_model::{RunError, Signature};
 use burst_protocol::{Failure, ServedModel};
 use parking_lot::{Mutex, RwLock};
 
-use crate::{Invocation, Model, Runner};
+use crate::{Batched, Invocation, Model, Runner};
 
 #[derive(Default)]
 pub(crate) struct Catalogue {
@@ -22,6 +22,8 @@ struct Entry {
     signature: Signature,
     generation: AtomicU64,
     model: Mutex<Arc<dyn Model>>,
+    /// Spares other models' calls the lock.
+    is_batched: AtomicBool,
 }
 
 impl Catalogue {
@@ -34,6 +36,7 @@ impl Catalogue {
             .filter(|entry| entry.signature == *signature && !signature.stateful)
         {
             Some(entry) => {
+                entry.is_batched.store(model.batched().is_some(), Relaxed);
                 *entry.model.lock() = model;
                 entry.generation.store(generation, Release);
             }
@@ -41,6 +44,7 @@ impl Catalogue {
                 let entry = Entry {
                     signature: signature.clone(),
                     generation: generation.into(),
+                    is_batched: model.batched().is_some().into(),
                     model: Mutex::new(model),
                 };
                 entries.insert(name, Arc::new(entry));
@@ -81,6 +85,10 @@ impl Model for Arc<Entry> {
 
     fn runner(&self) -> Result<Box<dyn Runner>, Failure> {
         Ok(Box::new(Follower::new(self)?))
+    }
+
+    fn batched(&self) -> Option<Batched> {
+        self.is_batched.load(Relaxed).then(|| self.model.lock().batched())?
     }
 }
 

@@ -152,7 +152,7 @@ def pipe(arguments: argparse.Namespace) -> None:
 def serve_layer(socket: Path) -> None:
     weights = np.random.default_rng(0).standard_normal((WIDTH, WIDTH), np.float32)
     server, rows = burst.Server(socket), (np.float32, [None, WIDTH])
-    for name, batching in [("alone", None), ("batched", burst.Batching(max_size=CLIENTS))]:
+    for name, batching in [("alone", None), ("batched", burst.Batching())]:
         server.add(
             lambda x: x @ weights,
             name=name,

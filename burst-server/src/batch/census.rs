@@ -3,7 +3,7 @@
 use burst_fmq::clock::Nanos;
 use parking_lot::Mutex;
 
-pub(super) struct Census {
+pub(crate) struct Census {
     period: Nanos,
     counts: Mutex<Counts>,
 }
@@ -17,7 +17,7 @@ struct Counts {
 
 /// The period in which one caller was last counted.
 #[derive(Default)]
-pub(super) struct Visitor(Option<u64>);
+pub(crate) struct Visitor(Option<u64>);
 
 impl Census {
     pub fn new(period: Nanos) -> Self {

@@ -99,6 +99,13 @@ impl<'a> Cache<'a> {
         Ok(())
     }
 
+    /// Whether these can be resolved without asking the client.
+    pub fn has_mapped(&self, pools: &[request::Pool]) -> bool {
+        pools
+            .iter()
+            .all(|pool| matches!(*pool, request::Pool::Slot(slot) if self.mapped(slot).is_some()))
+    }
+
     /// A memory whose file was cut short counts as missing, so that it is mapped afresh.
     #[inline]
     fn mapped(&self, slot: Slot) -> Option<Arc<Pool>> {

@@ -30,10 +30,12 @@ pub(super) struct Execution {
 
 pub(super) struct Engine<'a> {
     context: Context<'a>,
-    model: &'a dyn Model,
+    pub model: &'a dyn Model,
     signature: &'a Signature,
     /// `None` after a panic, until the next call makes another.
-    runner: Option<Box<dyn Runner>>,
+    pub runner: Option<Box<dyn Runner>>,
+    /// When its batch ran, while a call is being answered from one.
+    pub batch_ran: Option<(Nanos, Nanos)>,
     /// Takes the place of the runner, and of `state_lost`, during a rehearsal.
     understudy: (Option<Box<dyn Runner>>, bool),
     pub stopwatch: Stopwatch,
@@ -105,6 +107,7 @@ impl<'a> Engine<'a> {
             model,
             signature,
             runner: Some(model.runner()?),
+            batch_ran: None,
             understudy: (Some(Box::new(Understudy)), false),
             stopwatch: Stopwatch::new(false),
             rank,
@@ -169,7 +172,7 @@ impl<'a> Engine<'a> {
         outcome?;
         reply.timing = self.stopwatch.run().zip(dequeued).map(|(run, dequeued)| Timing {
             on_device: Duration::from_nanos(run.end - run.start),
-            in_driver: Duration::from_nanos(clock::now() - dequeued),
+            in_driver: Duration::from_nanos(clock::now() - dequeued.min(run.start)),
         });
         Ok(())
     }
@@ -190,6 +193,7 @@ impl<'a> Engine<'a> {
             }
             stopwatch.time(|| runner.run(call))
         });
+        stopwatch.times = stopwatch.times.map(|times| self.batch_ran.unwrap_or(times));
         self.stopwatch = stopwatch;
         execution.binding.check_intact()?;
 
@@ -227,7 +231,7 @@ impl<'a> Engine<'a> {
             produced: &self.produced,
             deadline,
             burst: Some(self.context),
-            turn: self.rank.take_turn(),
+            turn: if self.batch_ran.is_none() { self.rank.take_turn() } else { None },
         };
         let outcome = self.context.monitor.watch(|| contain(|| work(&mut **runner, &call)));
         if outcome.is_err() {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use burst_fmq::{Deadline, clock};
-use burst_model::{Signature, View};
+use burst_model::{Signature, View, ViewMut};
 use burst_protocol::request::{Operand, Request};
 use burst_protocol::result::Fit;
 use burst_protocol::{Dims, Failure};
@@ -77,7 +77,7 @@ impl Gathered {
         // A backend that writes only part of an output must not pass on an earlier batch's rows.
         for operand in &request.outputs {
             let output = memory.view_mut(operand.offset as usize, operand.len as usize);
-            output.inspect(|output| (0..output.len()).for_each(|index| output.set(index, 0)));
+            output.inspect(|&output| clear(output));
         }
         let mut execution = Execution { request, ..Execution::default() };
         let Execution { request, binding } = &mut execution;
@@ -129,5 +129,13 @@ impl Gathered {
         self.memories.truncate(KEPT_MEMORIES - 1);
         self.memories.push(Arc::clone(&memory));
         Ok(memory)
+    }
+}
+
+fn clear(bytes: ViewMut<'_, u8>) {
+    static ZEROS: [u8; 4096] = [0; 4096];
+    for start in (0..bytes.len()).step_by(ZEROS.len()) {
+        let len = ZEROS.len().min(bytes.len() - start);
+        bytes.slice(start..start + len).copy_from(&ZEROS[..len]);
     }
 }

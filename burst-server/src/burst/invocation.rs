@@ -52,6 +52,13 @@ pub struct KeptInput {
 }
 
 impl KeptInput {
+    pub(super) fn new(binding: &Binding, index: usize) -> Option<Self> {
+        let place = binding.inputs.get(index)?.as_ref()?.place;
+        let memory = binding.sources.get(place.source)?.memory.clone()?;
+        memory.view(place.offset, place.len)?;
+        Some(Self { memory, offset: place.offset, len: place.len })
+    }
+
     pub(crate) fn view(&self) -> Option<View<'_, u8>> {
         self.memory.view(self.offset, self.len)
     }
@@ -68,7 +75,7 @@ impl KeptInput {
 /// Whether anybody still waits for a call.
 pub(crate) struct Interest {
     pub deadline: Deadline,
-    mailbox: Option<Arc<Mailbox>>,
+    pub(super) mailbox: Option<Arc<Mailbox>>,
 }
 
 impl Interest {
@@ -114,10 +121,7 @@ impl Invocation<'_> {
 
     /// Keeps an input's memory mapped beyond the call, for lending it to another language.
     pub fn keep_input(&self, index: usize) -> Option<KeptInput> {
-        let place = self.binding.inputs.get(index)?.as_ref()?.place;
-        let memory = self.binding.sources.get(place.source)?.memory.clone()?;
-        memory.view(place.offset, place.len)?;
-        Some(KeptInput { memory, offset: place.offset, len: place.len })
+        KeptInput::new(self.binding, index)
     }
 
     /// The caller's advice, which may be ignored.
@@ -131,6 +135,7 @@ impl Invocation<'_> {
     }
 
     /// For a thread other than the runner's: says whether the call is still wanted.
+    #[cfg(feature = "onnxruntime")]
     pub(crate) fn interest(&self) -> Interest {
         Interest {
             deadline: self.deadline,

@@ -98,6 +98,11 @@ impl Mailbox {
         self.cancelled.load(Relaxed)
     }
 
+    pub(super) fn is_quiet(&self) -> bool {
+        let queue = self.queue.lock();
+        queue.mail.is_empty() && !queue.finishing
+    }
+
     pub(super) fn take(&self) -> Result<Option<(Mail, Charge)>, Ended> {
         let mut queue = self.queue.lock();
         if queue.finishing { Err(Ended) } else { Ok(queue.mail.pop_front()) }

@@ -5,7 +5,9 @@ mod cache;
 mod engine;
 mod gathered;
 mod invocation;
+mod loan;
 mod mailbox;
+mod rider;
 mod worker;
 
 use std::convert::Infallible;
@@ -22,8 +24,11 @@ use engine::Engine;
 pub(crate) use gathered::{Finished, Gathered};
 pub(crate) use invocation::Interest;
 pub use invocation::{Invocation, KeptInput};
+pub(crate) use loan::Loan;
 use mailbox::Ended;
 pub(crate) use mailbox::Mailbox;
+use rider::Habits;
+pub(crate) use rider::Next;
 use worker::Worker;
 
 use crate::client::{Client, Object, unmappable};
@@ -86,8 +91,8 @@ pub(crate) fn serve(
     client.send(&ServerMessage::Answer(id, Ok(Answer::Burst)), &[their_doorbell.as_fd()]);
     drop(their_doorbell);
 
-    let Err(Ended) =
-        serve_requests(&mut requests, &mut Worker::new(context, setup.model, results, engine));
+    let mut worker = Worker::new(context, setup.model, results, engine);
+    let Err(Ended) = serve_requests(&mut requests, &mut worker);
     client.release(id);
     Ok(())
 }
@@ -105,15 +110,18 @@ fn serve_requests(
     requests: &mut Consumer<Datum>,
     worker: &mut Worker<'_>,
 ) -> Result<Infallible, Ended> {
+    let mut habits = Habits::default();
     loop {
         match requests.wait(1, Deadline::NEVER, || worker.rehearse()) {
             Err(Error::Interrupted) => worker.cache.read_mail()?,
             arrived => {
                 arrived?;
-                worker.packet.clear();
-                // A packet is written at once, so one that lacks its end is not waited for.
-                requests.read_through(&mut worker.packet, |datum| datum.more == 0)?;
-                requests.waiter().expect_slow_peer(worker.serve_packet()?.sleeper);
+                worker.read_packet(requests)?;
+                let rung = match worker.engine.model.batched() {
+                    None => worker.serve_packet()?,
+                    Some(batched) => rider::serve(batched, &mut habits, requests, worker)?,
+                };
+                requests.waiter().expect_slow_peer(rung.sleeper);
             }
         }
     }

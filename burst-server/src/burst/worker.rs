@@ -1,7 +1,7 @@
 //! Answers one packet: decode, resolve, validate, execute, encode, send.
 
 use burst_fmq::wait::Rung;
-use burst_fmq::{Deadline, Producer, clock};
+use burst_fmq::{Consumer, Deadline, Error, Producer, clock};
 use burst_protocol::control::{Id, Parcel, ServerMessage};
 use burst_protocol::request::{self, Command, ExecutionId, NO_DEADLINE};
 use burst_protocol::result::Reply;
@@ -18,10 +18,10 @@ pub(super) struct Worker<'a> {
     incoming: Execution,
     reply: Reply,
     pub cache: Cache<'a>,
-    context: Context<'a>,
+    pub context: Context<'a>,
     model: Id,
-    results: Producer<Datum>,
-    engine: Engine<'a>,
+    pub results: Producer<Datum>,
+    pub engine: Engine<'a>,
     last_command: Option<Command>,
     /// Calls that the next timed one will stand for.
     untimed: u64,
@@ -48,6 +48,37 @@ impl<'a> Worker<'a> {
             last_command: None,
             untimed: 0,
         }
+    }
+
+    #[inline]
+    pub fn read_packet(&mut self, requests: &mut Consumer<Datum>) -> Result<(), Error> {
+        self.packet.clear();
+        // A packet is written at once, so one that lacks its end is not waited for.
+        requests.read_through(&mut self.packet, |datum| datum.more == 0)
+    }
+
+    /// The valid call in the packet, which is left to be served. `None` for any other packet, for
+    /// driver buffers, and for memory that is not mapped unless we `may_pull`.
+    pub fn preview(&mut self, may_pull: bool) -> Option<(&Execution, Deadline)> {
+        let stamped = *self.packet.last()?;
+        request::take_stamp(&mut self.packet);
+        let command = request::decode(&self.packet, &mut self.incoming.request);
+        *self.packet.last_mut()? = stamped;
+        let (execution, deadline) = match command.ok()? {
+            Command::Run { execution, deadline } => {
+                (&self.cache.executions.get(&execution)?.0, deadline)
+            }
+            command @ (Command::Execute { deadline } | Command::Repeat { deadline }) => {
+                self.incoming.binding.is_valid &= matches!(command, Command::Repeat { .. });
+                if !may_pull && !self.cache.has_mapped(&self.incoming.request.pools) {
+                    return None;
+                }
+                self.bind_incoming(true).ok()?;
+                (&self.incoming, deadline)
+            }
+            Command::Define { .. } | Command::Reset => return None,
+        };
+        (!execution.binding.uses_driver_buffers).then_some((execution, Deadline(deadline)))
     }
 
     #[inline]

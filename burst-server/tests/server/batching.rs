@@ -2,7 +2,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use burst_client::{Burst, Error, Request, Tensor};
+use burst_client::{Burst, BurstOptions, Error, Request, Tensor};
 use burst_server::{BatchOptions, Batched, Function, RunError, Shape, TensorSpec};
 
 use crate::Running;
@@ -112,6 +112,104 @@ fn a_bad_request_fails_alone() {
     });
     assert_eq!(outcomes, [Err("a negative number".into()), Ok(vec![1]), Ok(vec![3])]);
     assert_eq!(sizes.lock().unwrap()[3..], [3, 1, 1, 1]);
+}
+
+/// Each kind of packet reaches a burst that the batch thread holds, and each leaves it in order.
+#[test]
+fn a_crowd_may_mix_every_kind_of_call() {
+    let (running, sizes) = serve(1 << 20, Duration::from_millis(1));
+    let crowd = 1 + thread::available_parallelism().unwrap().get().max(4);
+    thread::scope(|scope| {
+        for (client, burst) in (0..).zip(regulars(&running, crowd)) {
+            scope.spawn(move || {
+                for round in 0..12 {
+                    // The last round's answers outgrow their buffers.
+                    let rows = if round == 11 { 50_000 } else { 1 + round % 3 };
+                    let builder = burst.execution_builder().input_dims(0, &[rows, 1]);
+                    let mut execution = builder.build().unwrap();
+                    for call in 0..8 {
+                        let value = client * 1000 + call;
+                        execution.input_mut::<i32>(0).unwrap().fill(value);
+                        execution.run().unwrap();
+                        assert_eq!(execution.output::<i32>(0).unwrap(), vec![value; rows]);
+                    }
+                    sums(&burst, [2, 1], client, PATIENT).unwrap();
+                    sums(&burst, [2, 1], client + 1, PATIENT).unwrap();
+                    sums(&burst, [1, 1], -1, PATIENT).unwrap_err();
+                    burst.reset().unwrap();
+                }
+            });
+        }
+    });
+    assert!(sizes.lock().unwrap().iter().any(|rows| (4..100).contains(rows)));
+}
+
+#[test]
+fn a_crowd_follows_a_replacement() {
+    let running = Running::new();
+    let constant = |value: i32| {
+        let open = |name| [TensorSpec::of::<i32>(name, Shape::from_iter([None]))];
+        let function = Function::new(open("x"), open("y"), move |call| {
+            let output = call.write_shaped::<i32>(0, call.dims(0))?;
+            (0..output.len()).for_each(|index| output.set(index, value));
+            Ok(())
+        });
+        running.server.add_model("sums", Batched::new(function, BatchOptions::default()).unwrap());
+    };
+    constant(1);
+    thread::scope(|scope| {
+        for client in 0..6 {
+            let burst = open(&running);
+            scope.spawn(move || {
+                let call = || burst.execute(Request::new().input(&[0][..])).unwrap();
+                (0..200).for_each(|_| drop(call()));
+                if client == 0 {
+                    constant(2);
+                    assert_eq!(call().values::<i32>(0).unwrap(), [2]);
+                }
+                while call().values::<i32>(0).unwrap() != [2] {}
+            });
+        }
+    });
+}
+
+#[test]
+fn a_client_that_reads_no_answers_holds_nobody_up() {
+    let (running, _) = serve(16, Duration::from_millis(5));
+    let options = BurstOptions { result_capacity: 8, ..BurstOptions::default() };
+    let deaf = running.connect().open("sums").unwrap().burst_with(&options).unwrap();
+    let (other, input) = (open(&running), Tensor::new(&[1, 1], &[7]).unwrap());
+    let mut unread = Vec::new();
+    for call in 0..20 {
+        unread.push(deaf.submit(Request::new().input(&input)).unwrap());
+        sums(&other, [1, 1], call, PATIENT).unwrap();
+    }
+    for mut pending in unread {
+        assert_eq!(pending.wait().unwrap().values::<i32>(0).unwrap(), [7]);
+    }
+}
+
+#[test]
+fn a_calls_timing_is_its_batchs_run() {
+    let (running, run) = (Running::new(), Duration::from_millis(20));
+    let open = |name| [TensorSpec::of::<i32>(name, Shape::from_iter([None]))];
+    let slow = Function::new(open("x"), open("y"), move |call| {
+        thread::sleep(run);
+        call.write_shaped::<i32>(0, call.dims(0)).map(drop)
+    });
+    let options = BatchOptions { max_size: 2, max_delay: run };
+    running.server.add_model("slow", Batched::new(slow, options).unwrap());
+    thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| {
+                let burst = running.connect().open("slow").unwrap().burst().unwrap();
+                for _ in 0..4 {
+                    let outputs = burst.execute(Request::new().input(&[1][..]).measure(true));
+                    assert!(outputs.unwrap().timing().unwrap().on_device >= run);
+                }
+            });
+        }
+    });
 }
 
 #[test]
