@@ -60,6 +60,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="LEVEL",
         help="hold Burst to this instruction level; the peers are not held",
     )
+    add("--alone", action="store_true", help="time only Burst's steps, for single operations")
     add("--openvino", action="store_true", help="time OpenVINO too")
     add("--load", action="store_true", help="also compare load time and resident memory growth")
     add("--chart", type=Path, metavar="SVG", help="draw the ratios")
@@ -71,6 +72,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("two CPUs are needed")
     if any(not value > 0 for value in (args.rounds, args.seconds, args.rate) if value is not None):
         parser.error("--rounds, --seconds and --rate must be above zero")
+    if args.alone and (args.rate or args.load):
+        parser.error("--alone goes with neither --rate nor --load")
     return args
 
 
@@ -93,13 +96,18 @@ def line_up(burst: Burst, model: Model, runtimes: list[Runtime]) -> tuple[Row, l
     return row, [first, second] if second else [first]
 
 
-def run_round(burst: Burst, field: list[tuple[Row, list[Entrant]]], pace: Pace) -> None:
+def run_round(
+    burst: Burst, field: list[tuple[Row, list[Entrant]]], pace: Pace, alone: bool
+) -> None:
     runtimes = {runtime for _, entrants in field for runtime, _, _ in entrants}
     idle_ns = {runtime: median_ns(runtime.idle, pace) for runtime in runtimes}
     for row, entrants in field:
-        ours = burst.bench(row.model, pace)
-        row.rounds_ns.append(ours["p50_ns"])
-        row.loads.append(Load(ours["load_ns"], ours["load_resident_bytes"]))
+        if alone:
+            row.rounds_ns.append(burst.steps_ns(row.model))
+        else:
+            ours = burst.bench(row.model, pace)
+            row.rounds_ns.append(ours["p50_ns"])
+            row.loads.append(Load(ours["load_ns"], ours["load_resident_bytes"]))
         for runtime, session, result in entrants:
             gross = median_ns(session.call, pace)
             result.rounds_ns.append(max(gross - idle_ns[runtime], LEAST_NET_SHARE * gross))
@@ -128,7 +136,7 @@ def compare(args: argparse.Namespace, models: list[Model]) -> None:
     period = 1 / args.rate if args.rate else 0
     pace = Pace(max(0.02, 10 * period), args.seconds or max(0.08, 15 * period), args.rate)
     for _ in range(args.rounds or (3 if args.rate else 5)):
-        run_round(burst, field, pace)
+        run_round(burst, field, pace, args.alone)
 
     peak = measure_peak(rows[0].work.level)
     conditions = describe(runtimes, rows[0].work.level, args.rate)

@@ -74,6 +74,11 @@ class Burst:
         level = profile["instruction_level"]
         return Work(profile["multiply_adds"] - on_integers, on_integers, level)
 
+    def steps_ns(self, model: Model) -> float:
+        """The time of the model's steps in process, without copying the caller's memory."""
+        steps = self.ask("inspect", model, "--profile")["steps"]
+        return sum(s["time_ns"] for s in steps if not re.match("copy (in|out)", s["description"]))
+
     def bench(self, model: Model, pace: Pace) -> dict[str, Any]:
         options = [f"--pin={self.client_cpu},{self.server_cpu}"]
         options += [f"--seconds={pace.seconds}", f"--warm-up={pace.warm_up}"]

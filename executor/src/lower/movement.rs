@@ -233,8 +233,13 @@ pub(crate) fn copy_recipe(draft: &Draft, task: &Task) -> Recipe {
     let reaches = rows.strides[..2].iter().map(|&stride| Reach::Rows(stride as usize));
     // Rows that are columns of the source are transposed a cache line at a time.
     let least_band = if continuous { 1 } else { 64 / (rows.strides[1] as usize).clamp(1, 64) };
+    let name = match (continuous, draft.is_foreign(from), draft.is_foreign(to)) {
+        (true, true, _) => "copy in",
+        (true, _, true) => "copy out",
+        _ => "copy",
+    };
     Recipe {
         least_band,
-        ..Recipe::new("copy", Transfer::new(draft.isa, &loops, run, flip), rows.count, reaches)
+        ..Recipe::new(name, Transfer::new(draft.isa, &loops, run, flip), rows.count, reaches)
     }
 }
