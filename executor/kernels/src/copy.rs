@@ -40,14 +40,18 @@ impl Transfer {
     pub fn new(isa: Isa, loops: &[Loop], run: usize, flip: bool) -> Self {
         assert!(loops.len() <= MAX_LOOPS);
         let mut order: Vec<(usize, Loop)> = loops.iter().copied().enumerate().collect();
-        let wide = |step: &Loop| step.count >= isa.lanes() / 2;
+        // A square of bytes is four times as wide, so less of it need be used.
+        let wide = |step: &Loop| step.count >= if run == 1 { isa.lanes() } else { isa.lanes() / 2 };
         let mut make_last = |wanted: &dyn Fn(&Loop) -> bool| {
             let found = order.iter().rposition(|(_, step)| wanted(step));
             found.map(|index| order[index..].rotate_left(1))
         };
-        let reads = |step: &Loop| step.from == 4 && step.to != 4 && wide(step);
-        let writes = |step: &Loop| step.to == 4 && step.from != 4 && wide(step);
-        let transposes = run == 4 && !flip && loops.iter().any(reads) && loops.iter().any(writes);
+        let size = run as isize;
+        let reads = |step: &Loop| step.from == size && step.to != size && wide(step);
+        let writes = |step: &Loop| step.to == size && step.from != size && wide(step);
+        let transposes = (run == 1 || (run == 4 && !flip))
+            && loops.iter().any(reads)
+            && loops.iter().any(writes);
         if transposes {
             make_last(&reads);
             make_last(&writes);
@@ -82,6 +86,7 @@ impl Transfer {
                 };
             }
             match run {
+                1 if self.transposes => transpose_bytes(s, from, to, [outer, inner], flip),
                 _ if self.transposes => transpose(s, from, to, outer, inner),
                 1 => each!(|from, to| to.write(from.read() ^ flip)),
                 4 if flip == 0 => each!(|from, to| to.copy_from(from, 4)),
@@ -103,17 +108,12 @@ impl Transfer {
         }
         low..high
     }
-}
 
-impl Kernel for Transfer {
-    fn run(&self, memory: &Memory, operands: &[Operand], rows: Range<usize>) {
+    #[inline(never)]
+    fn nested(&self, memory: &Memory, operands: &[Operand], rows: Range<usize>) {
         let (target, source) = (&operands[0], &operands[1]);
         let (from, to) = (memory.readable(source), memory.writable(target));
         let (from_start, to_start) = (source.row(rows.start), target.row(rows.start));
-        if self.loops.is_empty() {
-            let (from, to, len) = (from.skip(from_start), to.skip(to_start), self.run * rows.len());
-            return with_simd!(self.isa, |s| copy_bytes(s, from, to, len, self.flip));
-        }
         let mut loops = [Loop::default(); MAX_LOOPS];
         let loops = &mut loops[..self.loops.len()];
         loops.copy_from_slice(&self.loops);
@@ -135,6 +135,18 @@ impl Kernel for Transfer {
             // SAFETY: both reaches were checked above.
             with_simd!(self.isa, |s| unsafe { self.plane(s, from, to, plane) });
         }
+    }
+}
+
+impl Kernel for Transfer {
+    fn run(&self, memory: &Memory, operands: &[Operand], rows: Range<usize>) {
+        if !self.loops.is_empty() {
+            return self.nested(memory, operands, rows);
+        }
+        let (from, to) =
+            (memory.read(&operands[1], rows.start), memory.write(&operands[0], rows.start));
+        let (len, flip) = (self.run * rows.len(), self.flip);
+        with_simd!(self.isa, |s| copy_bytes(s, from, to, len, flip));
     }
 }
 
@@ -168,18 +180,71 @@ unsafe fn copy_raw<S: Simd>(s: S, from: *const u8, to: *mut u8, len: usize, flip
             return s.write(to.add(last), s.xor(s.read(from.add(last)), flip));
         }
         match len {
-            33.. => {
-                for at in [0, 16, len - 32, len - 16] {
-                    let bytes = from.add(at).cast::<[u8; 16]>().read_unaligned();
-                    to.add(at).cast::<[u8; 16]>().write_unaligned(bytes.map(|byte| byte ^ flip));
-                }
-            }
+            // Only vectors of 64 bytes get here, and those have masks.
+            33.. => s.write_first(to, len, s.xor(s.read_first(from, len), s.splat_u8(flip))),
             16.. => ends!(u128),
             8.. => ends!(u64),
             4.. => ends!(u32),
             2.. => ends!(u16),
             1 => to.write(from.read() ^ flip),
             0 => {}
+        }
+    }
+}
+
+/// Transposes the words of the first `LANES` vectors.
+#[inline(always)]
+fn transposed<S: Simd>(s: S, mut square: [S::V; 16]) -> [S::V; 16] {
+    for _ in 0..S::LANES.ilog2() {
+        let before = square;
+        for pair in 0..S::LANES / 2 {
+            [square[pair], square[pair + S::LANES / 2]] =
+                s.unzip(before[2 * pair], before[2 * pair + 1]);
+        }
+    }
+    square
+}
+
+/// As [`transpose`], for bytes: each four lines are interleaved into words, which are then transposed.
+#[inline(always)]
+unsafe fn transpose_bytes<S: Simd>(
+    s: S,
+    from: *const u8,
+    to: *mut u8,
+    [reads, writes]: [Loop; 2],
+    flip: u8,
+) {
+    let (height, width) = (reads.count.min(S::BYTES), writes.count.min(S::BYTES));
+    let mut squares = [[s.zero(); 16]; 4];
+    for row in (0..reads.count).step_by(S::BYTES) {
+        let row = row.min(reads.count - height) as isize;
+        for column in (0..writes.count).step_by(S::BYTES) {
+            let column = column.min(writes.count - width) as isize;
+            // SAFETY: the square lies within both loops.
+            unsafe {
+                for word in 0..width.div_ceil(4) {
+                    let mut lines = [s.zero(); 4];
+                    for (line, vector) in lines.iter_mut().enumerate() {
+                        let line = column + (4 * word + line).min(width - 1) as isize;
+                        *vector = s.read_first(from.offset(row + line * writes.from), height);
+                    }
+                    for (square, words) in squares.iter_mut().zip(s.interleave_bytes(lines)) {
+                        square[word] = s.xor(words, s.splat_u8(flip));
+                    }
+                }
+                for (quarter, &square) in squares.iter().enumerate() {
+                    for (word, &vector) in transposed(s, square)[..S::LANES].iter().enumerate() {
+                        let line = word / 4 * 16 + quarter * 4 + word % 4;
+                        if line < height {
+                            s.write_first(
+                                to.offset(column + (row + line as isize) * reads.to),
+                                width,
+                                vector,
+                            );
+                        }
+                    }
+                }
+            }
         }
     }
 }
@@ -201,14 +266,7 @@ unsafe fn transpose<S: Simd>(s: S, from: *const u8, to: *mut u8, reads: Loop, wr
                         .offset(row * 4 + (column + line.min(width - 1) as isize) * writes.from);
                     *vector = s.read_first(start, height * 4);
                 }
-                for _ in 0..S::LANES.ilog2() {
-                    let before = square;
-                    for pair in 0..S::LANES / 2 {
-                        [square[pair], square[pair + S::LANES / 2]] =
-                            s.unzip(before[2 * pair], before[2 * pair + 1]);
-                    }
-                }
-                for (line, &vector) in square[..S::LANES].iter().enumerate() {
+                for (line, &vector) in transposed(s, square)[..S::LANES].iter().enumerate() {
                     if line < height {
                         s.write_first(
                             to.offset(column * 4 + (row + line as isize) * reads.to),

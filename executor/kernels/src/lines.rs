@@ -18,6 +18,10 @@ pub enum LineFunction {
     Sum(f32),
     /// One float: the largest times `sign` of the elements times `sign`. NaN wins.
     Extreme { sign: f32 },
+    /// One byte: the exact sum of at most 2^16 bytes less their zero point, times `scale`.
+    SumBytes { zero_point: u8, scale: f32, range: ByteRange },
+    /// One byte: the largest, if `flip` is 0, or the least, if it is 255.
+    ExtremeByte { flip: u8 },
     /// `beta` must be positive.
     Softmax { beta: f32, log: bool },
     /// A softmax down each of the `width` columns of a line.
@@ -27,6 +31,20 @@ pub enum LineFunction {
     SoftmaxBytes { powers: Box<[u32; 256]>, scale: f32, range: ByteRange },
     /// `d / sqrt(mean(d * d) + epsilon) * scale + bias`, where `d` is less its mean if `center`.
     Normalize { epsilon: f32, center: bool, scale: Block, bias: Block },
+}
+
+impl LineFunction {
+    /// The bytes in an element, and in a line's result if that is one element.
+    pub fn sizes(&self) -> (usize, Option<usize>) {
+        match self {
+            Self::Sum(_) | Self::Extreme { .. } => (4, Some(4)),
+            Self::SumBytes { .. } | Self::ExtremeByte { .. } => (1, Some(1)),
+            Self::SoftmaxBytes { .. } => (1, None),
+            Self::Softmax { .. } | Self::SoftmaxColumns { .. } | Self::Normalize { .. } => {
+                (4, None)
+            }
+        }
+    }
 }
 
 /// Applies a [`LineFunction`] to rows of `lines` lines, each of `len` elements. All are dense.
@@ -85,6 +103,17 @@ impl Lines {
                 let nans = fold!(s, end, s.zero(), add, |at| s.nan_or(s.load(x, at), s.zero()));
                 out.cast().set(0, s.max_lane(largest) * sign + s.sum_lanes(nans));
             }
+            LineFunction::SumBytes { zero_point, scale, range } => {
+                let sum = sum_bytes(s, x, self.len) - f32::from(zero_point) * count;
+                s.store_until(out, 0, 1, range.quantize(s, [s.splat(sum * scale); 4]));
+            }
+            LineFunction::ExtremeByte { flip } => {
+                let flips = s.splat_u8(flip);
+                let bytes = fold!(s, self.len, s.zero(), max_u8, |at| s.xor(s.load(x, at), flips));
+                let [a, b, c, d] = s.interleave_bytes([bytes, s.zero(), s.zero(), s.zero()]);
+                let words = s.max_u8(s.max_u8(a, b), s.max_u8(c, d));
+                out.set(0, s.max_lane(s.i32_to_f32(words)) as u8 ^ flip);
+            }
             LineFunction::Softmax { beta, log } => softmax(s, out, x, end, beta, log),
             LineFunction::SoftmaxColumns { beta, width } => {
                 softmax_columns(s, out, x, end, width * 4, beta)
@@ -124,6 +153,18 @@ impl Lines {
             }
         }
     }
+}
+
+/// Exact while it is below 2^24.
+#[inline(always)]
+fn sum_bytes<S: Simd>(s: S, x: View<u8>, len: usize) -> f32 {
+    let (mut sums, mut at) = (s.zero(), 0);
+    while at < len {
+        let [even, odd] = s.split_bytes(s.blend_first(len - at, s.load(x, at), s.zero()));
+        sums = s.dot(sums, s.add_i32(even, odd), s.splat_i32(0x1_0001));
+        at += S::BYTES;
+    }
+    s.sum_lanes(s.i32_to_f32(sums))
 }
 
 #[inline(always)]
@@ -183,11 +224,8 @@ fn softmax_columns<S: Simd>(
 
 impl Kernel for Lines {
     fn run(&self, memory: &Memory, operands: &[Operand], rows: Range<usize>) {
-        let (input_line, output_line) = match self.function {
-            LineFunction::Sum(_) | LineFunction::Extreme { .. } => (self.len * 4, 4),
-            LineFunction::SoftmaxBytes { .. } => (self.len, self.len),
-            _ => (self.len * 4, self.len * 4),
-        };
+        let (element, result) = self.function.sizes();
+        let (input_line, output_line) = (self.len * element, result.unwrap_or(self.len * element));
         let (out, x) =
             (memory.write(&operands[0], rows.start), memory.read(&operands[1], rows.start));
         let scratch = operands.get(2).map_or(out, |scratch| memory.write(scratch, 0));

@@ -44,6 +44,8 @@ pub enum Curve {
     Ceil,
     /// Reads an `i32`.
     FromInteger,
+    /// Writes the nearest `i32`, which must fit.
+    ToInteger,
 }
 
 /// A function of two floats.
@@ -146,6 +148,27 @@ impl Line<'_> {
     }
 }
 
+/// The lines of one row.
+#[derive(Clone, Copy)]
+struct Row<'a> {
+    out: ViewMut<'a, u8>,
+    inputs: [View<'a, u8>; 2],
+    walks: &'a [Walk; 3],
+    lines: usize,
+    len: usize,
+}
+
+impl<'a> Row<'a> {
+    #[inline(always)]
+    fn line(&self, index: usize) -> (ViewMut<'a, u8>, Line<'a>, Line<'a>) {
+        let input = |at: usize| {
+            let Walk { line, broadcast } = self.walks[1 + at];
+            Line { data: self.inputs[at].skip(index * line), broadcast }
+        };
+        (self.out.skip(index * self.walks[0].line), input(0), input(1))
+    }
+}
+
 /// Stores `body` at each vector's offset `at` in the first `end` bytes of `out`.
 macro_rules! each_vector {
     ($s:ident, $out:ident, $end:expr, |$at:ident| $body:expr) => {{
@@ -190,9 +213,7 @@ impl Map {
     fn line<S: Simd>(&self, s: S, out: ViewMut<u8>, a: Line, b: Line, len: usize) {
         match self.function {
             Function::Curve(curve) => apply(s, curve, out, a.data, len * 4),
-            Function::Arithmetic(arithmetic, low, high) => {
-                combine(s, arithmetic, (low, high), out, [a, b], len * 4)
-            }
+            Function::Arithmetic(..) => unreachable!("arithmetic takes a row at a time"),
             Function::Quantize { scale, range } => {
                 each_quantized!(s, out, len, range, |at| nan_to_zero(
                     s,
@@ -269,30 +290,30 @@ fn apply<S: Simd>(s: S, curve: Curve, out: ViewMut<u8>, input: View<u8>, end: us
         }
         Curve::Leak(slope) => map!(|x| s.leak(x, s.splat(slope))),
         Curve::Elu(alpha) => map!(|x| math::elu(s, x, alpha)),
-        Curve::Gelu => map!(|x| math::gelu(s, x)),
+        Curve::Gelu => {
+            map!(|x| math::gelu_exponent(s, x));
+            each_vector!(s, out, end, |at| math::gelu(s, s.load(input, at), s.load(*out, at)))
+        }
         Curve::GeluTanh => map!(|x| math::gelu_tanh(s, x)),
         Curve::Round => map!(|x| math::round(s, x)),
         Curve::Floor => map!(|x| math::floor(s, x)),
         Curve::Ceil => map!(|x| math::negate(s, math::floor(s, math::negate(s, x)))),
+        Curve::ToInteger => map!(|x| s.round_to_i32(x)),
         Curve::FromInteger => map!(|x| s.i32_to_f32(x)),
     }
 }
 
 #[inline(always)]
-fn combine<S: Simd>(
-    s: S,
-    arithmetic: Arithmetic,
-    (low, high): (f32, f32),
-    out: ViewMut<u8>,
-    inputs: [Line; 2],
-    end: usize,
-) {
+fn combine<S: Simd>(s: S, arithmetic: Arithmetic, (low, high): (f32, f32), row: Row) {
     macro_rules! bits {
         (|$a:ident, $b:ident| $body:expr) => {
-            each_vector!(s, out, end, |at| {
-                let ($a, $b) = (inputs[0].floats(s, at), inputs[1].floats(s, at));
-                $body
-            })
+            for index in 0..row.lines {
+                let (out, a, b) = row.line(index);
+                each_vector!(s, out, row.len * 4, |at| {
+                    let ($a, $b) = (a.floats(s, at), b.floats(s, at));
+                    $body
+                })
+            }
         };
     }
     macro_rules! map {
@@ -319,19 +340,24 @@ impl Kernel for Map {
     fn run(&self, memory: &Memory, operands: &[Operand], rows: Range<usize>) {
         let (count, len) =
             if self.continuous { (1, self.len * rows.len()) } else { (rows.len(), self.len) };
-        let (walks, second) = (self.walks, &operands[operands.len() - 1]);
-        with_simd!(self.isa, |s| {
-            for row in rows.start..rows.start + count {
-                let out = memory.write(&operands[0], row);
-                let (a, b) = (memory.read(&operands[1], row), memory.read(second, row));
-                for line in 0..self.lines {
-                    let a =
-                        Line { data: a.skip(line * walks[1].line), broadcast: walks[1].broadcast };
-                    let b =
-                        Line { data: b.skip(line * walks[2].line), broadcast: walks[2].broadcast };
-                    self.line(s, out.skip(line * walks[0].line), a, b, len);
-                }
-            }
+        let (walks, lines, second) = (&self.walks, self.lines, &operands[operands.len() - 1]);
+        macro_rules! each_row {
+            (|$s:ident, $row:ident| $body:expr) => {
+                with_simd!(self.isa, |$s| for row in rows.start..rows.start + count {
+                    let out = memory.write(&operands[0], row);
+                    let inputs = [memory.read(&operands[1], row), memory.read(second, row)];
+                    let $row = Row { out, inputs, walks, lines, len };
+                    $body
+                })
+            };
+        }
+        // Broadcasting makes short lines, so the choice of arithmetic stays outside their loop.
+        if let Function::Arithmetic(arithmetic, low, high) = self.function {
+            return each_row!(|s, row| combine(s, arithmetic, (low, high), row));
+        }
+        each_row!(|s, row| for index in 0..lines {
+            let (out, a, b) = row.line(index);
+            self.line(s, out, a, b, len);
         });
     }
 }

@@ -19,6 +19,13 @@ const LOG_ERFC: [f32; 8] = [
     -0.000_040_653_165,
 ];
 
+/// A minimax fit of `tanh(x) / x` as a ratio of polynomials in `x^2`, up to where it rounds to 1.
+const TANH: [[f32; 5]; 2] = [
+    [1.0, 0.134_132_4, 3.534_018_8e-3, 2.125_091e-5, 1.426_903_2e-8],
+    [1.0, 0.467_465_64, 2.602_272_1e-2, 3.348_851_5e-4, 8.145_045e-7],
+];
+const TANH_END: f32 = 8.5;
+
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(s: S, x: S::V, coefficients: [f32; N]) -> S::V {
     let mut sum = s.splat(coefficients[N - 1]);
@@ -131,8 +138,17 @@ pub(crate) fn sigmoid<S: Simd>(s: S, x: S::V) -> S::V {
 
 #[inline(always)]
 pub(crate) fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
-    let grown = exp_minus_one(s, s.clamp(s.add(x, x), -20.0, 20.0));
-    s.div(grown, s.add(grown, s.splat(2.0)))
+    let x = s.clamp(x, -TANH_END, TANH_END);
+    let square = s.mul(x, x);
+    let ratio = s.div(s.mul(x, polynomial(s, square, TANH[0])), polynomial(s, square, TANH[1]));
+    s.clamp(ratio, -1.0, 1.0)
+}
+
+/// The sigmoid within 2e-7 absolutely, which is all that a gate needs, and sooner than [`sigmoid`].
+#[inline(always)]
+pub(crate) fn gate<S: Simd>(s: S, x: S::V) -> S::V {
+    let half = s.splat(0.5);
+    s.mul_add(tanh(s, s.mul(x, half)), half, half)
 }
 
 #[inline(always)]
@@ -154,13 +170,23 @@ pub(crate) fn erf<S: Simd>(s: S, x: S::V) -> S::V {
     s.xor(magnitude, s.and(x, s.splat(-0.0)))
 }
 
+#[inline(always)]
+fn gelu_magnitude<S: Simd>(s: S, x: S::V) -> S::V {
+    s.min(s.splat(4.0 / FRAC_1_SQRT_2), abs(s, x))
+}
+
+/// The first half of [`gelu`]. As one chain, the two would be too long for a core to overlap enough.
+#[inline(always)]
+pub(crate) fn gelu_exponent<S: Simd>(s: S, x: S::V) -> S::V {
+    let scaled = s.mul(gelu_magnitude(s, x), s.splat(FRAC_1_SQRT_2));
+    s.mul(scaled, polynomial(s, scaled, LOG_ERFC))
+}
+
 /// `max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2`, within 1e-7 absolutely where `x` is negative.
 #[inline(always)]
-pub(crate) fn gelu<S: Simd>(s: S, x: S::V) -> S::V {
-    let magnitude = s.min(s.splat(4.0 / FRAC_1_SQRT_2), abs(s, x));
-    let (scale, fraction) =
-        exp_parts(s, log_erfc(s, s.mul(magnitude, s.splat(FRAC_1_SQRT_2))), -1.0);
-    s.sub(s.max(s.zero(), x), s.mul(magnitude, s.mul_add(scale, fraction, scale)))
+pub(crate) fn gelu<S: Simd>(s: S, x: S::V, exponent: S::V) -> S::V {
+    let (scale, fraction) = exp_parts(s, exponent, -1.0);
+    s.sub(s.max(s.zero(), x), s.mul(gelu_magnitude(s, x), s.mul_add(scale, fraction, scale)))
 }
 
 #[inline(always)]

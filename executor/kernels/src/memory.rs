@@ -50,7 +50,14 @@ impl Block {
         self.len
     }
 
+    /// Where the contents start.
+    #[inline(always)]
+    pub(crate) fn as_ptr(&self) -> *const u8 {
+        self.storage.as_ptr().wrapping_add(self.start)
+    }
+
     /// The contents, without the slack.
+    #[inline]
     pub fn values<T: Pod>(&self) -> &[T] {
         bytemuck::cast_slice(&self.storage[self.start..][..self.len])
     }

@@ -1,6 +1,7 @@
 //! Pools, and reductions over any axis but the last. Input: the image, with dense pixels.
 //!
-//! The rows under a window are combined into one line, and then the pixels of that line.
+//! The rows under a window are combined into one line, and then the pixels of that line. Windows of
+//! wide pixels that do not overlap are combined directly.
 
 use std::ops::Range;
 
@@ -10,7 +11,7 @@ use crate::epilogue::ByteRange;
 use crate::map::{each_quantized, each_vector};
 use crate::memory::{Kernel, Memory, Operand, SLACK};
 use crate::simd::{Isa, Simd, with_simd};
-use crate::window::{Chunk, Geometry};
+use crate::window::{Chunk, Geometry, Slide};
 
 /// How a [`Pool`] combines the cells that are inside the image.
 #[derive(Clone, Debug)]
@@ -40,6 +41,7 @@ pub struct Pool {
     isa: Isa,
     geometry: Geometry,
     pooling: Pooling,
+    direct: bool,
 }
 
 const MAX: u8 = 0;
@@ -64,12 +66,116 @@ fn merge<S: Simd, const KIND: u8>(s: S, a: S::V, b: S::V) -> S::V {
 impl Pool {
     /// Every window must hold a cell of the image.
     pub fn new(isa: Isa, geometry: Geometry, pooling: Pooling) -> Self {
-        Self { isa, geometry, pooling }
+        let apart = |slide: Slide| {
+            !slide.is_padded()
+                && slide.dilation == 1
+                && (slide.kernel <= slide.stride || slide.output == 1)
+        };
+        let mut pool = Self { isa, geometry, pooling, direct: false };
+        pool.direct = apart(geometry.height) && apart(geometry.width) && pool.pixel() >= isa.bytes;
+        pool
     }
 
     /// Bytes in a pixel of the combined line.
     fn pixel(&self) -> usize {
         self.geometry.channels * if matches!(self.pooling, Pooling::MaxBytes) { 1 } else { 4 }
+    }
+
+    /// The divisors of an output row, and of its pixels if there are any.
+    #[inline(always)]
+    fn divisors(&self, y: usize) -> (f32, &[f32]) {
+        match &self.pooling {
+            Pooling::Mean(divisors) | Pooling::MeanBytes { divisors, .. } => {
+                (divisors.rows[y], &divisors.columns)
+            }
+            Pooling::Max | Pooling::MaxBytes => (1.0, &[]),
+        }
+    }
+
+    /// Combines 2x2 windows of floats, or takes the largest of their bytes.
+    #[inline(always)]
+    fn squares<S: Simd, const KIND: u8>(
+        &self,
+        s: S,
+        rows: [View<u8>; 2],
+        out: ViewMut<u8>,
+        y: usize,
+    ) {
+        let (width, pixel, (down, columns)) = (self.geometry.width, self.pixel(), self.divisors(y));
+        let factor = s.splat(1.0 / (down * columns.first().unwrap_or(&1.0)));
+        for block in 0..pixel.div_ceil(S::BYTES) {
+            let at = block * S::BYTES;
+            for x in 0..width.output {
+                let from = x * width.stride * pixel + at;
+                let [a, b] = s.load_strided(rows[0].skip(from), pixel);
+                let [c, d] = s.load_strided(rows[1].skip(from), pixel);
+                let value =
+                    merge::<S, KIND>(s, merge::<S, KIND>(s, a, b), merge::<S, KIND>(s, c, d));
+                let value = if KIND == SUM { s.mul(value, factor) } else { value };
+                s.store_until(out, x * pixel + at, (x + 1) * pixel, value);
+            }
+        }
+    }
+
+    /// Combines any windows in registers, four vectors of channels at a time.
+    #[inline(always)]
+    fn windows<S: Simd, const KIND: u8>(
+        &self,
+        s: S,
+        memory: &Memory,
+        operands: &[Operand],
+        chunk: Chunk,
+    ) {
+        let (Geometry { height, width, channels }, pixel) = (self.geometry, self.pixel());
+        let (out, (down, columns)) =
+            (memory.write(&operands[0], chunk.first), self.divisors(chunk.y));
+        let top = chunk.image_row + chunk.y * height.stride;
+        if KIND != SUM_BYTES && (height.kernel, width.kernel) == (2, 2) {
+            let rows = [memory.read(&operands[1], top), memory.read(&operands[1], top + 1)];
+            return self.squares::<S, KIND>(s, rows, out, chunk.y);
+        }
+        // Bytes that are summed take four times the room in a vector.
+        let (stored, group) =
+            if KIND == SUM_BYTES { (channels, S::BYTES) } else { (pixel, 4 * S::BYTES) };
+        for (x, at) in
+            (0..width.output).flat_map(|x| (0..stored).step_by(group).map(move |at| (x, at)))
+        {
+            let mut all = [identity::<S, KIND>(s); 4];
+            for y in top..top + height.kernel {
+                let cells = memory.read(&operands[1], y).skip(x * width.stride * stored + at);
+                let mut part = [identity::<S, KIND>(s); 4];
+                for tap in 0..width.kernel {
+                    let vectors = cells.slice(tap * stored..tap * stored + group);
+                    for (index, part) in part.iter_mut().enumerate() {
+                        *part = match KIND {
+                            SUM_BYTES => {
+                                s.add_i32(*part, s.load_u8_as_i32(vectors, index * S::LANES))
+                            }
+                            _ => merge::<S, KIND>(s, s.load(vectors, index * S::BYTES), *part),
+                        };
+                    }
+                }
+                for (all, part) in all.iter_mut().zip(part) {
+                    let part = if KIND == SUM_BYTES { s.i32_to_f32(part) } else { part };
+                    *all = merge::<S, KIND>(s, *all, part);
+                }
+            }
+            let (out, divisor) = (out.skip(x * stored), down * columns.get(x).unwrap_or(&1.0));
+            if let (SUM_BYTES, &Pooling::MeanBytes { zero_point, scale, range, .. }) =
+                (KIND, &self.pooling)
+            {
+                let zeros = s.splat(f32::from(zero_point) * (height.kernel * width.kernel) as f32);
+                for sum in &mut all {
+                    *sum = s.mul(s.sub(*sum, zeros), s.splat(scale / divisor));
+                }
+                s.store_until(out, at, stored, range.quantize(s, all));
+                continue;
+            }
+            for (value, at) in all.into_iter().zip((at..stored).step_by(S::BYTES)) {
+                let value = if KIND == SUM { s.mul(value, s.splat(1.0 / divisor)) } else { value };
+                s.store_until(out, at, stored, value);
+            }
+        }
     }
 
     /// Combines `ROWS` input rows into the line.
@@ -106,6 +212,9 @@ impl Pool {
         operands: &[Operand],
         chunk: Chunk,
     ) {
+        if self.direct {
+            return self.windows::<S, KIND>(s, memory, operands, chunk);
+        }
         let (Geometry { height, width, .. }, pixel) = (self.geometry, self.pixel());
         let line = memory.write(&operands[2], 0);
         let (inside, after) =
@@ -153,12 +262,7 @@ impl Pool {
                 value
             }};
         }
-        let (down, columns) = match &self.pooling {
-            Pooling::Mean(divisors) | Pooling::MeanBytes { divisors, .. } => {
-                (divisors.rows[y], &divisors.columns[..])
-            }
-            Pooling::Max | Pooling::MaxBytes => (1.0, &[][..]),
-        };
+        let (down, columns) = self.divisors(y);
         if let (SUM_BYTES, &Pooling::MeanBytes { scale, range, .. }) = (KIND, &self.pooling) {
             for (x, across) in columns.iter().enumerate() {
                 let (out, factor) = (out.skip(x * channels), s.splat(scale / (down * across)));
@@ -196,6 +300,7 @@ impl Kernel for Pool {
 
     fn scratch(&self) -> usize {
         let width = self.geometry.width;
-        width.covered(width.output).max(width.before + width.input) * self.pixel() + SLACK
+        let cells = width.covered(width.output).max(width.before + width.input);
+        if self.direct { 0 } else { cells * self.pixel() + SLACK }
     }
 }

@@ -1,7 +1,7 @@
 //! The sequential part of float LSTM and GRU layers, with sigmoid gates and tanh.
 //!
-//! One product ahead of the kernel gives `W x + bias` for every step. Each gate there, and each
-//! state, is padded to a whole number of vectors, called its *width*.
+//! One product ahead of the kernel gives `W x + bias` for every step. Gates follow one another
+//! without gaps, but each state is padded to a whole number of vectors, called its *width*.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use burst_view::{View, ViewMut};
 
 use crate::epilogue::{Activation, Epilogue};
-use crate::math::{sigmoid, tanh};
+use crate::math::{gate, tanh};
 use crate::memory::{Kernel, Memory, Operand, SLACK};
 use crate::product::{Filter, Matrices, Product, RowLayout, Strided};
 use crate::simd::{Isa, Simd, with_simd};
@@ -40,7 +40,7 @@ pub struct Unrolling {
 }
 
 /// Outputs: the `[steps, batch, units]` sequence, and the `[batch, states * width]` state, which it
-/// updates in place. Input: `[steps, batch, gates * width]` sums. Each row of work is one step.
+/// updates in place. Input: `[steps, batch, gates * units]` sums. Each row of work is one step.
 #[derive(Debug)]
 pub struct Recurrent {
     isa: Isa,
@@ -54,8 +54,7 @@ pub struct Recurrent {
 impl Recurrent {
     /// `filter` multiplies `h`.
     pub fn new(isa: Isa, size: Unrolling, filter: Arc<Filter>, cell: Cell) -> Self {
-        let width = size.units.next_multiple_of(isa.lanes());
-        let mut bias = vec![0.0; 4 * width];
+        let mut bias = vec![0.0; 4 * size.units];
         let product = |filter, bias| {
             Product::new(
                 isa,
@@ -67,7 +66,7 @@ impl Recurrent {
         let (candidate, clip) = match cell {
             Cell::Lstm { clip } => (None, Some(clip)),
             Cell::Gru { bias: last } => {
-                bias[2 * width..][..size.units].copy_from_slice(&last);
+                bias[2 * size.units..][..size.units].copy_from_slice(&last);
                 (None, None)
             }
             Cell::GruResetFirst(filter) => (Some(product(filter, bias.clone())), None),
@@ -75,7 +74,7 @@ impl Recurrent {
         Self { isa, size, product: product(filter, bias), candidate, clip }
     }
 
-    /// Bytes in a gate or a state.
+    /// Bytes in a state.
     fn width(&self) -> usize {
         (self.size.units * 4).next_multiple_of(self.isa.bytes)
     }
@@ -90,25 +89,25 @@ impl Recurrent {
         state: ViewMut<u8>,
         out: ViewMut<u8>,
     ) {
-        let width = self.width();
+        let (width, next) = (self.width(), self.size.units * 4);
         for block in 0..width / S::BYTES {
             let at = block * S::BYTES;
             let [first, second, third] =
-                [s.load(gates, at), s.load(gates, width + at), s.load(gates, 2 * width + at)];
+                [s.load(gates, at), s.load(gates, next + at), s.load(gates, 2 * next + at)];
             let h = if let Some(clip) = self.clip {
-                let fresh = s.mul(sigmoid(s, first), tanh(s, third));
+                let fresh = s.mul(gate(s, first), tanh(s, third));
                 let c = s.clamp(
-                    s.mul_add(sigmoid(s, second), s.load(*state, width + at), fresh),
+                    s.mul_add(gate(s, second), s.load(*state, width + at), fresh),
                     -clip,
                     clip,
                 );
                 s.store(state, width + at, c);
-                s.mul(sigmoid(s, s.load(gates, 3 * width + at)), tanh(s, c))
+                s.mul(gate(s, s.load(gates, 3 * next + at)), tanh(s, c))
             } else {
                 let reset =
-                    if self.candidate.is_some() { third } else { s.mul(sigmoid(s, second), third) };
-                let candidate = tanh(s, s.add(s.load(inputs, 2 * width + at), reset));
-                s.mul_add(sigmoid(s, first), s.sub(s.load(*state, at), candidate), candidate)
+                    if self.candidate.is_some() { third } else { s.mul(gate(s, second), third) };
+                let candidate = tanh(s, s.add(s.load(inputs, 2 * next + at), reset));
+                s.mul_add(gate(s, first), s.sub(s.load(*state, at), candidate), candidate)
             };
             s.store(state, at, h);
             s.store_until(out, at, self.size.units * 4, h);
@@ -120,48 +119,44 @@ impl Kernel for Recurrent {
     fn run(&self, memory: &Memory, operands: &[Operand], rows: Range<usize>) {
         let (Unrolling { steps, batch, units, reverse }, width) = (self.size, self.width());
         let (input_row, state_row, summed) = match self.clip {
-            Some(_) => (4 * width, 2 * width, width),
-            None => (3 * width, width, width / 2),
+            Some(_) => (16 * units, 2 * width, 4 * units),
+            None => (12 * units, width, 2 * units),
         };
         let (state, gates) =
             (memory.write(&operands[1], 0), memory.write(&operands[operands.len() - 1], 0));
         let gate_row = 4 * width;
-        let columns = |first: usize| Strided { data: gates.skip(first * width), stride: gate_row };
-        for step in rows {
+        let columns = |at: usize| Strided { data: gates.skip(at), stride: gate_row };
+        let (all_inputs, sequence) = (memory.read(&operands[2], 0), memory.write(&operands[0], 0));
+        with_simd!(self.isa, |s| for step in rows {
             let time = if reverse { steps - 1 - step } else { step };
-            let inputs = memory.read(&operands[2], 0).skip(time * batch * input_row);
-            let out = memory.write(&operands[0], 0).skip(time * batch * units * 4);
+            let inputs = all_inputs.skip(time * batch * input_row);
+            let out = sequence.skip(time * batch * units * 4);
             let residual = Some((Strided { data: inputs, stride: input_row }, summed));
             let h = Strided { data: *state, stride: state_row };
             self.product.multiply(&Matrices { residual, ..Matrices::new(batch, h, columns(0)) });
             if let Some(candidate) = &self.candidate {
-                with_simd!(self.isa, |s| {
-                    for entry in 0..batch {
-                        let (gates, h) =
-                            (gates.skip(entry * gate_row), state.skip(entry * state_row));
-                        for at in (0..width).step_by(self.isa.bytes) {
-                            let reset = sigmoid(s, s.load(*gates, width + at));
-                            s.store(gates, 3 * width + at, s.mul(reset, s.load(*h, at)));
-                        }
-                    }
-                });
-                let scaled = Strided { data: *columns(3).data, stride: gate_row };
-                candidate.multiply(&Matrices::new(batch, scaled, columns(2)));
-            }
-            with_simd!(self.isa, |s| {
                 for entry in 0..batch {
-                    let (inputs, gates) =
-                        (inputs.skip(entry * input_row), *gates.skip(entry * gate_row));
-                    self.update(
-                        s,
-                        inputs,
-                        gates,
-                        state.skip(entry * state_row),
-                        out.skip(entry * units * 4),
-                    );
+                    let (gates, h) = (gates.skip(entry * gate_row), state.skip(entry * state_row));
+                    for at in (0..width).step_by(self.isa.bytes) {
+                        let reset = gate(s, s.load(*gates, 4 * units + at));
+                        s.store(gates, 3 * width + at, s.mul(reset, s.load(*h, at)));
+                    }
                 }
-            });
-        }
+                let scaled = Strided { data: *columns(3 * width).data, stride: gate_row };
+                candidate.multiply(&Matrices::new(batch, scaled, columns(8 * units)));
+            }
+            for entry in 0..batch {
+                let (inputs, gates) =
+                    (inputs.skip(entry * input_row), *gates.skip(entry * gate_row));
+                self.update(
+                    s,
+                    inputs,
+                    gates,
+                    state.skip(entry * state_row),
+                    out.skip(entry * units * 4),
+                );
+            }
+        });
     }
 
     fn scratch(&self) -> usize {

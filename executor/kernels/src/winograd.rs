@@ -2,17 +2,18 @@
 //!
 //! Each tile of the image is transformed, each of its `SIDE * SIDE` positions is multiplied by its own
 //! filter (as groups of one product), and the results are transformed back.
+#![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use burst_view::{View, ViewMut};
 
-use crate::conv::Destination;
+use crate::conv::{Destination, Residual};
 use crate::epilogue::{Activation, Epilogue};
 use crate::memory::{Block, Kernel, Memory, Operand, SLACK};
 use crate::product::{Filter, FilterShape, Matrices, Product, RowLayout, Strided, Usage};
-use crate::simd::{Isa, Simd, with_simd};
+use crate::simd::{Cursor, Isa, Simd, with_simd};
 use crate::window::{Chunk, Frame, Geometry, Slide, Storage};
 
 /// The larger form interpolates at 0, infinity, and plus and minus these. Reciprocal points near 1
@@ -25,15 +26,22 @@ const FAR: f32 = 1.5;
 pub struct Winograd {
     isa: Isa,
     product: Product,
-    /// Its windows are the tiles.
+    /// Its windows are the tiles or, with dilation, groups of tiles that interleave.
     frame: Frame,
+    tile: usize,
+    dilation: [usize; 2],
+    /// Where tiles start, down and across.
+    origins: [Vec<usize>; 2],
     /// The output's height and width.
     size: [usize; 2],
     columns: usize,
+    /// Bytes for each position of a tile: whole vectors of the channels or the columns.
+    place: usize,
     /// How many tiles are multiplied at once.
     batch: usize,
     bias: Block,
-    slopes: Option<Block>,
+    slopes: Block,
+    leaks: bool,
     bounds: (f32, f32),
     destination: Destination,
 }
@@ -57,7 +65,7 @@ impl Winograd {
         for (index, row) in
             spread.chunks_mut(channels).enumerate().filter(|(index, _)| index % width < columns)
         {
-            let (down, across) = (points[index / width / side], points[index / width % side]);
+            let (across, down) = (points[index / width / side], points[index / width % side]);
             let factors: [f64; 9] = std::array::from_fn(|tap| down[tap / 3] * across[tap % 3]);
             let taps = &weights[index % width * 9 * channels..][..9 * channels];
             for (channel, slot) in row.iter_mut().enumerate() {
@@ -77,6 +85,14 @@ impl Winograd {
         )
     }
 
+    /// The first output of each tile along an axis.
+    pub fn origins(slide: Slide, tile: usize) -> impl Iterator<Item = usize> {
+        let Slide { output, dilation, .. } = slide;
+        (0..output)
+            .step_by(tile * dilation)
+            .flat_map(move |first| first..output.min(first + dilation))
+    }
+
     /// The filter must come from [`Self::pack`] with the same `tile`.
     pub fn new(
         isa: Isa,
@@ -86,9 +102,10 @@ impl Winograd {
         destination: Destination,
     ) -> Self {
         let tiled = |slide: Slide| Slide {
-            output: slide.output.div_ceil(tile),
-            kernel: tile + 2,
-            stride: tile,
+            output: slide.output.div_ceil(tile * slide.dilation),
+            kernel: (tile + 2) * slide.dilation,
+            stride: tile * slide.dilation,
+            dilation: 1,
             ..slide
         };
         let tiles =
@@ -100,13 +117,14 @@ impl Winograd {
             _ => 48,
         };
         let mut frame = Frame::new(isa, tiles, storage, None, false, 0);
-        frame.chunk = (batch / tiles.width.output).clamp(1, tiles.height.output);
-        let count = frame.chunk * tiles.width.output;
-        let layout = RowLayout {
-            group: (geometry.channels * 4).next_multiple_of(isa.bytes),
-            ..RowLayout::DENSE
-        };
+        let slides = [geometry.height, geometry.width];
+        let origins = slides.map(|slide| Vec::from_iter(Self::origins(slide, tile)));
+        let per_row = geometry.height.dilation.min(origins[0].len()) * origins[1].len();
+        frame.chunk = (batch / per_row).clamp(1, tiles.height.output);
+        let count = frame.chunk * per_row;
         let width = bias.len().next_multiple_of(isa.lanes());
+        let place = 4 * width.max(geometry.channels.next_multiple_of(isa.lanes()));
+        let layout = RowLayout { group: place, ..RowLayout::DENSE };
         Self {
             isa,
             product: Product::new(
@@ -114,17 +132,23 @@ impl Winograd {
                 filter,
                 &layout,
                 &Epilogue::plain((tile + 2).pow(2) * width),
-            ),
+            )
+            .with_groups_apart(place),
             frame,
-            size: [geometry.height.output, geometry.width.output],
+            tile,
+            dilation: slides.map(|slide| slide.dilation),
+            origins,
+            size: slides.map(|slide| slide.output),
             columns: bias.len(),
             batch: if count < 2 * batch { count } else { batch },
             bias: Block::of(bias),
-            slopes: if let Activation::Leak(slopes) = activation {
-                Some(Block::of(slopes))
+            slopes: Block::of(if let Activation::Leak(slopes) = activation {
+                slopes
             } else {
-                None
-            },
+                bias
+            }),
+            leaks: matches!(activation, Activation::Leak(_)),
+            place,
             bounds: if let Activation::Clamp(low, high) = *activation {
                 (low, high)
             } else {
@@ -134,131 +158,162 @@ impl Winograd {
         }
     }
 
-    /// Bytes between positions and between tiles, for so many channels. The spare cache line keeps
-    /// tiles out of each other's cache sets.
-    fn strides(&self, channels: usize) -> (usize, usize) {
-        let position = (channels * 4).next_multiple_of(self.isa.bytes);
-        (position, self.frame.geometry.height.kernel.pow(2) * position + 64)
-    }
-
+    /// Transforms one tile. `corner` is its first cell, and `out` the place of its first position.
     #[inline(always)]
     fn spread<S: Simd, const SIDE: usize>(&self, s: S, corner: View<u8>, out: ViewMut<u8>) {
-        let (&Frame { row, pixel, .. }, (position, _)) =
-            (&self.frame, self.strides(self.frame.geometry.channels));
-        for block in 0..position / S::BYTES {
-            let (corner, out) = (corner.skip(block * S::BYTES), out.skip(block * S::BYTES));
+        let (row, pixel) = (self.frame.row * self.dilation[0], self.frame.pixel * self.dilation[1]);
+        let (place, vectors) = (self.place, self.frame.geometry.channels.div_ceil(S::LANES));
+        let from = corner.slice(0..(SIDE - 1) * (row + pixel) + vectors * S::BYTES).as_ptr();
+        let to = out.slice(0..(SIDE * SIDE - 1) * place + vectors * S::BYTES).as_mut_ptr();
+        for at in (0..vectors).map(|vector| vector * S::BYTES) {
+            let (mut from, mut to) = (Cursor::new(from, at), Cursor::new(to, at));
             let mut half = [[s.zero(); SIDE]; SIDE];
             for y in 0..SIDE {
-                let cells = forward::<S, SIDE>(s, s.load_strided(corner.skip(y * row), pixel));
+                let (mut cells, mut cell) = ([s.zero(); SIDE], Cursor::new(from.step(row), 0));
+                for slot in &mut cells {
+                    // SAFETY: `slice` checked the last cell of the last row.
+                    *slot = unsafe { s.read(cell.step(pixel)) };
+                }
+                let cells = forward::<S, SIDE>(s, cells);
                 for x in 0..SIDE {
                     half[x][y] = cells[x];
                 }
             }
-            for x in 0..SIDE {
-                s.store_strided(out.skip(x * position), SIDE * position, forward(s, half[x]));
+            for column in half {
+                for value in forward(s, column) {
+                    // SAFETY: `slice` checked the last position.
+                    unsafe { s.write(to.step(place), value) };
+                }
             }
         }
     }
 
-    /// Transforms one tile back. `first` is its first pixel, and `size` what lies inside the image.
+    /// Transforms one tile back. `out` and `residual` start at its first pixel, and `size` is how many
+    /// of its rows and columns are inside the image; `WHOLE` promises all.
     #[inline(always)]
-    fn gather<S: Simd, const SIDE: usize>(
+    fn gather<S: Simd, const SIDE: usize, const WHOLE: bool>(
         &self,
         s: S,
         sums: View<u8>,
         out: ViewMut<u8>,
         residual: View<u8>,
-        first: usize,
         size: [usize; 2],
     ) {
-        let ((position, _), (low, high), line) =
-            (self.strides(self.columns), self.bounds, self.size[1]);
-        let (pixel, end) = (self.destination.pixel, self.columns * 4);
-        let (residual_pixel, residual_end) = self
-            .destination
-            .residual
-            .map_or((0, 0), |residual| (residual.pixel, residual.channels * 4));
-        for block in 0..position / S::BYTES {
-            let at = block * S::BYTES;
-            let mut half = [[s.zero(); SIDE]; 4];
+        let (place, end, (low, high)) = (self.place, self.columns * 4, self.bounds);
+        let [height, width] = if WHOLE { [SIDE - 2; 2] } else { size };
+        let steps =
+            |pixel: usize| [self.dilation[0] * self.size[1] * pixel, self.dilation[1] * pixel];
+        let reach = |[down, across]: [usize; 2]| (height - 1) * down + (width - 1) * across;
+        let Residual { pixel, channels } =
+            self.destination.residual.unwrap_or(Residual { pixel: 0, channels: 0 });
+        let (out_steps, more_steps, more_end) =
+            (steps(self.destination.pixel), steps(pixel), channels * 4);
+        let sums =
+            sums.slice(0..(SIDE * SIDE - 1) * place + end.next_multiple_of(S::BYTES)).as_ptr();
+        let out = out.slice(0..reach(out_steps) + end).as_mut_ptr();
+        let more =
+            residual.slice(0..reach(more_steps) + more_end.next_multiple_of(S::BYTES)).as_ptr();
+        for at in (0..end.div_ceil(S::BYTES)).map(|vector| vector * S::BYTES) {
+            let (mut half, mut from) = ([[s.zero(); SIDE]; 4], Cursor::new(sums, at));
             for x in 0..SIDE {
-                let cells = backward::<S, SIDE>(
-                    s,
-                    s.load_strided(sums.skip(x * position + at), SIDE * position),
-                );
+                let mut cells = [s.zero(); SIDE];
+                for slot in &mut cells {
+                    // SAFETY: `slice` checked the last position.
+                    *slot = unsafe { s.read(from.step(place)) };
+                }
+                let cells = backward::<S, SIDE>(s, cells);
                 for y in 0..SIDE - 2 {
                     half[y][x] = cells[y];
                 }
             }
-            let bias = s.load(self.bias.view(), at);
-            let slope = self.slopes.as_ref().map(
-                #[inline(always)]
-                |slopes| s.load(slopes.view(), at),
-            );
-            for y in 0..(SIDE - 2).min(size[0]) {
-                let cells = backward::<S, SIDE>(s, half[y]);
-                for x in 0..SIDE - 2 {
-                    if x < size[1] {
-                        let (place, mut value) = (first + y * line + x, s.add(cells[x], bias));
-                        if at < residual_end {
-                            let more = s.load(residual, place * residual_pixel + at);
-                            value = s.add(value, s.blend_first(residual_end - at, more, s.zero()));
+            let (bias, slope) = (s.load(self.bias.view(), at), s.load(self.slopes.view(), at));
+            let keep = s.blend_first(more_end.saturating_sub(at), s.splat_i32(-1), s.zero());
+            let (mut out, mut more) = (Cursor::new(out, at), Cursor::new(more, at));
+            for y in (0..SIDE - 2).filter(|&y| y < height) {
+                let (mut out, mut more) = (
+                    Cursor::new(out.step(out_steps[0]), 0),
+                    Cursor::new(more.step(more_steps[0]), 0),
+                );
+                let mut cells = backward::<S, SIDE>(s, half[y]);
+                macro_rules! each {
+                    (|$cell:ident| $body:expr) => {
+                        for x in (0..SIDE - 2).filter(|&x| x < width) {
+                            let $cell = &mut cells[x];
+                            $body;
                         }
-                        let value = if let Some(slope) = slope {
-                            s.leak(value, slope)
-                        } else {
-                            s.clamp(value, low, high)
-                        };
-                        s.store_until(out, place * pixel + at, place * pixel + end, value);
-                    }
+                    };
                 }
+                each!(|cell| *cell = s.add(*cell, bias));
+                if at < more_end {
+                    // SAFETY: `slice` checked the last vector of the last pixel inside the image.
+                    each!(|cell| *cell =
+                        s.add(*cell, s.and(keep, unsafe { s.read(more.step(more_steps[1])) })));
+                }
+                match self.leaks {
+                    true => each!(|cell| *cell = s.leak(*cell, slope)),
+                    false => each!(|cell| *cell = s.clamp(*cell, low, high)),
+                }
+                // SAFETY: `slice` checked the last channel of that pixel.
+                each!(|cell| unsafe { s.write_first(out.step(out_steps[1]), end - at, *cell) });
             }
         }
     }
 
     fn chunk<const SIDE: usize>(&self, memory: &Memory, operands: &[Operand], chunk: Chunk) {
-        let (Geometry { height, width, channels }, tile) = (self.frame.geometry, SIDE - 2);
+        let ([ys, xs], [down, across], stride) = (&self.origins, self.dilation, self.tile_stride());
         let (image, out) =
             (self.frame.lend(memory, operands, chunk), memory.write(&operands[0], 0));
-        let residual =
-            if self.destination.residual.is_some() { memory.read(&operands[2], 0) } else { image };
-        let (spread_stride, sum_stride) = (self.strides(channels).1, self.strides(self.columns).1);
-        let spread = memory
+        let (residual, residual_pixel) = match self.destination.residual {
+            Some(residual) => (memory.read(&operands[2], 0), residual.pixel),
+            None => (image, 0),
+        };
+        // Each position's sums replace the inputs of the one before, which halves the room in the cache.
+        let sums = memory
             .write(&operands[operands.len() - 1], 0)
             .skip(self.frame.scratch().next_multiple_of(64));
-        let sums = spread.skip(self.batch * spread_stride);
-        let first_row = chunk.first / height.output * self.size[0];
-        let mut places =
-            (0..chunk.len).flat_map(|y| (0..width.output).map(move |x| (y * tile, x * tile)));
-        for done in (0..chunk.len * width.output).step_by(self.batch) {
-            let count = self.batch.min(chunk.len * width.output - done);
-            with_simd!(self.isa, |s| {
-                for (index, (y, x)) in places.clone().take(count).enumerate() {
-                    let corner = image.skip(y * self.frame.row + x * self.frame.pixel);
-                    self.spread::<_, SIDE>(s, corner, spread.skip(index * spread_stride));
+        let spread = sums.skip(self.place);
+        let first_row = chunk.first / self.frame.geometry.height.output * self.size[0];
+        let ys = &ys[chunk.y * down..ys.len().min((chunk.y + chunk.len) * down)];
+        let (mut next, mut left) = ((0, 0), ys.len() * xs.len());
+        let advance = |(y, x): &mut (usize, usize)| {
+            let origin = (ys[*y], xs[*x]);
+            (*y, *x) = if *x + 1 < xs.len() { (*y, *x + 1) } else { (*y + 1, 0) };
+            origin
+        };
+        while left > 0 {
+            let (count, mut again) = (self.batch.min(left), next);
+            with_simd!(self.isa, |s| for index in 0..count {
+                let (y, x) = advance(&mut next);
+                let corner = image.skip((y - ys[0]) * self.frame.row + x * self.frame.pixel);
+                self.spread::<_, SIDE>(s, corner, spread.skip(index * stride));
+            });
+            let (inputs, results) =
+                (Strided { data: *spread, stride }, Strided { data: sums, stride });
+            self.product.multiply(&Matrices::new(count, inputs, results));
+            with_simd!(self.isa, |s| for index in 0..count {
+                let (y, x) = advance(&mut again);
+                let (first, sums) =
+                    ((first_row + y) * self.size[1] + x, *sums.skip(index * stride));
+                let (out, residual) = (
+                    out.skip(first * self.destination.pixel),
+                    residual.skip(first * residual_pixel),
+                );
+                let (below, beside) = (self.size[0] - y, self.size[1] - x);
+                if below > (SIDE - 3) * down && beside > (SIDE - 3) * across {
+                    self.gather::<_, SIDE, true>(s, sums, out, residual, [0; 2]);
+                } else {
+                    let size =
+                        [below.div_ceil(down).min(SIDE - 2), beside.div_ceil(across).min(SIDE - 2)];
+                    self.gather::<_, SIDE, false>(s, sums, out, residual, size);
                 }
             });
-            let (left, right) = (
-                Strided { data: *spread, stride: spread_stride },
-                Strided { data: sums, stride: sum_stride },
-            );
-            self.product.multiply(&Matrices::new(count, left, right));
-            with_simd!(self.isa, |s| {
-                for (index, (y, x)) in places.by_ref().take(count).enumerate() {
-                    let y = chunk.y * tile + y;
-                    let (first, inside) =
-                        ((first_row + y) * self.size[1] + x, [self.size[0] - y, self.size[1] - x]);
-                    self.gather::<_, SIDE>(
-                        s,
-                        *sums.skip(index * sum_stride),
-                        out,
-                        residual,
-                        first,
-                        inside,
-                    );
-                }
-            });
+            left -= count;
         }
+    }
+
+    /// Bytes between tiles. The spare cache line keeps them out of each other's cache sets.
+    fn tile_stride(&self) -> usize {
+        (((self.tile + 2).pow(2) + 1) * self.place) | 64
     }
 }
 
@@ -311,16 +366,15 @@ impl Kernel for Winograd {
     fn run(&self, memory: &Memory, operands: &[Operand], rows: Range<usize>) {
         let height = &self.frame.geometry.height;
         for chunk in height.chunks(rows, self.frame.chunk) {
-            match height.kernel {
-                4 => self.chunk::<4>(memory, operands, chunk),
+            match self.tile {
+                2 => self.chunk::<4>(memory, operands, chunk),
                 _ => self.chunk::<6>(memory, operands, chunk),
             }
         }
     }
 
     fn scratch(&self) -> usize {
-        let tile = self.strides(self.frame.geometry.channels).1 + self.strides(self.columns).1;
-        self.frame.scratch().next_multiple_of(64) + self.batch * tile + SLACK
+        self.frame.scratch().next_multiple_of(64) + self.batch * self.tile_stride() + SLACK
     }
 
     fn weights(&self) -> &[u8] {

@@ -272,10 +272,44 @@ fn bytes(draft: &mut Draft, site: &Site, function: Binary) -> Option<Layout> {
         Binary::Add => Function::AddBytes { scales, zero_points, range },
         Binary::Sub => Function::AddBytes { scales: [scales[0], -scales[1]], zero_points, range },
         Binary::Mul => Function::MultiplyBytes { scale, zero_points, range },
-        _ => return None,
+        _ => return through_floats(draft, site, function, [a, b, out]),
     };
     let inputs = vec![site.layout(draft, 0)?, site.layout(draft, 1)?];
     Some(map(draft, function, inputs, site.output_spec().dtype, site.dims()))
+}
+
+/// The rarer functions of two tensors of bytes, for which one float operation rounds as the reference does.
+fn through_floats(
+    draft: &mut Draft,
+    site: &Site,
+    function: Binary,
+    [a, b, out]: [ByteScale; 3],
+) -> Option<Layout> {
+    let operation = match function {
+        Binary::Min => Arithmetic::Min,
+        Binary::Max => Arithmetic::Max,
+        Binary::Prelu => Arithmetic::Prelu,
+        _ => return None,
+    };
+    let (x, y) = (site.layout(draft, 0)?, site.layout(draft, 1)?);
+    let inputs = vec![dequantized(draft, x, a), dequantized(draft, y, b)];
+    let real = map(draft, arithmetic(operation), inputs, DataType::F32, site.dims());
+    Some(quantized(draft, real, out, site.output_spec().dtype))
+}
+
+/// A function of one tensor.
+pub(super) fn converted(draft: &mut Draft, function: Function, x: Layout, to: DataType) -> Layout {
+    let dims = x.dims.clone();
+    map(draft, function, vec![x], to, &dims)
+}
+
+pub(super) fn dequantized(draft: &mut Draft, x: Layout, from: ByteScale) -> Layout {
+    let ByteScale { scale, zero_point } = from;
+    converted(draft, Function::Dequantize { scale, zero_point }, x, DataType::F32)
+}
+
+pub(super) fn quantized(draft: &mut Draft, x: Layout, to: ByteScale, dtype: DataType) -> Layout {
+    converted(draft, Function::Quantize { scale: to.scale, range: to.range() }, x, dtype)
 }
 
 /// Adds a map of broadcast inputs. The result lies in memory as its inputs do, so transpositions on

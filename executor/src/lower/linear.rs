@@ -96,6 +96,28 @@ impl Linear {
         Some(draft.unless(&residual, residual.pixel_stride().is_some()))
     }
 
+    /// Has the convolution that writes an image compute only its first rows and columns.
+    pub(super) fn crop(
+        draft: &mut Draft,
+        image: &Layout,
+        [rows, columns]: [usize; 2],
+    ) -> Option<Layout> {
+        let mut task = draft.writer(image).filter(|task| task.inputs.len() == 1)?;
+        let Work::Linear(linear) = &mut task.work else { return None };
+        let (Form::Window(geometry), &[images, height, width, channels]) =
+            (&mut linear.form, &image.dims[..])
+        else {
+            return None;
+        };
+        (task.outputs[0].dims == image.dims && (1..height * width).contains(&(rows * columns)))
+            .then_some(())?;
+        (geometry.height.output, geometry.width.output) = (rows, columns);
+        task.outputs[0] = draft.temporary(image.dtype, &[images, rows, columns, channels]);
+        let cropped = task.outputs[0].clone();
+        draft.push_task(task);
+        Some(cropped)
+    }
+
     pub(super) fn byte_range(&mut self) -> Option<&mut ByteRange> {
         match &mut self.epilogue {
             Epilogue::Integer { requantize: Some((_, range)), .. } => Some(range),
@@ -226,24 +248,31 @@ impl Linear {
     ) -> Option<Recipe> {
         let (Geometry { height, width, channels }, columns) = (geometry, self.filter.columns());
         let Epilogue::Float { bias, activation } = &self.epilogue else { return None };
-        let plain = |slide: Slide| (slide.kernel, slide.stride, slide.dilation) == (3, 1, 1);
+        // Dilated tiles stage more padding, which must stay in proportion to the image.
+        let plain =
+            |slide: Slide| (slide.kernel, slide.stride) == (3, 1) && slide.dilation <= slide.output;
         (plain(height) && plain(width) && self.groups == 1 && storage.planes.is_none())
             .then_some(())?;
         let (images, lanes) = (task.outputs[0].dims[0], draft.isa.lanes());
+        let count = |slide, tile| Winograd::origins(slide, tile).count();
         // Cycles, at two vector multiply-adds each. A tile of one stands for the direct method.
         let cost = |&(tile, spreading, gathering): &(usize, usize, usize)| {
-            let tiles = images * height.output.div_ceil(tile) * width.output.div_ceil(tile);
-            let (products, vectors) = ((tile + 2).pow(2) * channels, columns.div_ceil(lanes));
+            let (positions, vectors) = ((tile + 2).pow(2), columns.div_ceil(lanes));
+            let shape = match tile {
+                1 => Convolution::filter_shape(&geometry, storage, columns, 1),
+                _ => FilterShape {
+                    groups: positions,
+                    ..FilterShape::matrix(positions * vectors * lanes, channels)
+                },
+            };
+            let transforms = spreading * channels.div_ceil(lanes) + gathering * vectors;
+            let each = shape.cost(draft.isa, false, Usage::Rows) / 20 + transforms;
             // Weights come from the second-level cache, or if they are large from much further.
-            let weights = products * vectors * lanes * 4;
+            let weights = 4 * shape.columns * shape.runs * shape.run;
             let fetching = weights / if weights < 2 << 20 { 32 } else { 8 };
-            tiles
-                * (products * vectors / 2
-                    + spreading * channels.div_ceil(lanes)
-                    + gathering * vectors)
-                + fetching
+            images * count(height, tile) * count(width, tile) * each + fetching
         };
-        let (tile, ..) = [(1, 0, 0), (2, 50, 60), (4, 220, 180)]
+        let (tile, ..) = [(1, 0, 0), (2, 50, 60), (4, 200, 180)]
             .into_iter()
             .min_by_key(cost)
             .filter(|form| form.0 > 1)?;
@@ -259,9 +288,9 @@ impl Linear {
         let reaches =
             [Reach::Whole, input].into_iter().chain(task.inputs.get(1).map(|_| Reach::Whole));
         let name = describe(&format!("winograd F{tile}"), &geometry);
-        let rows = images * height.output.div_ceil(tile);
+        let rows = images * height.output.div_ceil(tile * height.dilation);
         Some(Recipe {
-            least_band: 72usize.div_ceil(width.output.div_ceil(tile)),
+            least_band: 72usize.div_ceil(height.dilation * count(width, tile)),
             ..Recipe::new(name, kernel, rows, reaches)
         })
     }

@@ -17,9 +17,8 @@ fn recipe(draft: &Draft, name: &str, function: LineFunction, x: &Layout, axes: u
     let outer = &x.dims[..x.dims.len() - axes];
     let rows: usize = outer.iter().take(row_axes(x.dims.len())).product();
     let lines = outer.iter().product::<usize>() / rows;
-    let reduces = matches!(function, LineFunction::Sum(_) | LineFunction::Extreme { .. });
-    let reaches =
-        [if reduces { lines * 4 } else { x.bytes() / rows }, x.bytes() / rows].map(Reach::Rows);
+    let (row, (_, result)) = (x.bytes() / rows, function.sizes());
+    let reaches = [result.map_or(row, |size| lines * size), row].map(Reach::Rows);
     Recipe::new(name, Lines::new(draft.isa, function, lines, x.len() / rows / lines), rows, reaches)
 }
 
@@ -174,16 +173,18 @@ pub(super) fn reduce(draft: &mut Draft, site: &Site, kind: Reduce) -> Option<Lay
         Reduce::Max => Some(Pool::Max),
         _ => None,
     };
-    if let Some(pool) = pool.filter(|_| size(inner) >= 4 || x.dtype != DataType::F32) {
+    if let Some(pool) = pool.filter(|_| size(inner) >= 4) {
         let x = draft.dense(&x.permuted(&[outer, &reduced, inner].concat()));
-        // A pool's line is fastest when it is a few vectors long.
-        let width =
-            (1..=(256 / size(inner)).max(1)).rev().find(|&width| count.is_multiple_of(width))?;
+        // Narrow pixels are pooled in lines of a few vectors. Wide ones are summed a row at a time,
+        // which rounds less than one long sum does.
+        let wide = size(inner) >= draft.isa.lanes();
+        let most = if wide { 1024 } else { 256 / size(inner) };
+        let width = (1..=most).rev().find(|&width| count.is_multiple_of(width))?;
         let x = draft.reshape(&x, &[size(outer), count / width, width, size(inner)]);
         return pool_spans(draft, site, &x, pool, [whole(count / width), whole(width)]);
     }
     let function = match kind {
-        _ if x.dtype != DataType::F32 => return None,
+        _ if x.dtype != DataType::F32 => byte_reduction(site, kind, count)?,
         Reduce::Sum => LineFunction::Sum(1.0),
         Reduce::Mean => LineFunction::Sum(1.0 / count as f32),
         Reduce::Max => LineFunction::Extreme { sign: 1.0 },
@@ -198,5 +199,21 @@ pub(super) fn reduce(draft: &mut Draft, site: &Site, kind: Reduce) -> Option<Lay
         &x,
         reduced.len(),
     ));
-    Some(draft.compute(work, vec![x], DataType::F32, site.dims()))
+    Some(draft.compute(work, vec![x], site.output_spec().dtype, site.dims()))
+}
+
+fn byte_reduction(site: &Site, kind: Reduce, count: usize) -> Option<LineFunction> {
+    let (from, to) = (ByteScale::of(site.spec(0)?)?, ByteScale::of(site.output_spec())?);
+    let divisor = match kind {
+        Reduce::Max | Reduce::Min if from == to => {
+            return Some(LineFunction::ExtremeByte {
+                flip: if kind == Reduce::Min { 255 } else { 0 },
+            });
+        }
+        Reduce::Sum => 1.0,
+        Reduce::Mean => count as f32,
+        _ => return None,
+    };
+    let (scale, zero_point) = (site.byte_sum_scale(count)? / divisor, from.zero_point);
+    Some(LineFunction::SumBytes { zero_point, scale, range: to.range() })
 }

@@ -1,15 +1,16 @@
 //! Turns each node into tasks. Whatever is refused here goes to the reference evaluator.
 
+mod conv;
 mod elementwise;
 mod filter;
 mod gather;
 mod integer_lstm;
 mod linear;
 mod lines;
+mod matmul;
 mod movement;
 mod patterns;
 mod pool;
-mod products;
 mod ranking;
 mod recurrent;
 mod resize;
@@ -39,12 +40,12 @@ pub(crate) fn lower(draft: &mut Draft, site: &Site) -> Option<Vec<Layout>> {
             .or_else(|| elementwise::binary(draft, site, function)),
         Op::Cast(_) => elementwise::cast(draft, site),
         Op::Convert(_) => elementwise::convert(draft, site),
-        Op::Conv { ref window, groups } => products::conv(draft, site, window, groups),
+        Op::Conv { ref window, groups } => conv::conv(draft, site, window, groups),
         Op::ConvTranspose { ref window, groups: 1, ref output_padding } => {
-            products::conv_transpose(draft, site, window, output_padding)
+            conv::conv_transpose(draft, site, window, output_padding)
         }
         Op::MatMul { transpose_a, transpose_b } => {
-            products::matmul(draft, site, transpose_a, transpose_b)
+            matmul::matmul(draft, site, transpose_a, transpose_b)
         }
         Op::Pool { kind, ref size, ref window, ceil } => {
             pool::pool(draft, site, kind, size, window, ceil)

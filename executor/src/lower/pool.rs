@@ -5,8 +5,8 @@ use burst_model::DataType;
 use burst_model::op::{Pool, Span, Window};
 
 use super::Site;
-use super::linear::describe;
-use super::products::{is_modest, slide, two_axes};
+use super::conv::{is_modest, slide, two_axes};
+use super::linear::{Linear, describe};
 use super::site::ByteScale;
 use crate::plan::{Draft, Layout, Reach, Recipe, Work};
 
@@ -22,7 +22,15 @@ pub(super) fn pool(
     let spans = two_axes(x.dims.len(), whole(1), |axis| {
         window.span(axis, x.dims[axis + 1], size[axis], ceil)
     })?;
-    pool_spans(draft, site, &x, kind, spans)
+    let read = spans
+        .map(|span| span.input.min(slide(span).covered(span.output).saturating_sub(span.before)));
+    match Linear::crop(draft, &x, read) {
+        Some(x) => {
+            let spans = [0, 1].map(|axis| Span { input: read[axis], ..spans[axis] });
+            pool_spans(draft, site, &x, kind, spans)
+        }
+        None => pool_spans(draft, site, &x, kind, spans),
+    }
 }
 
 /// One window over a whole axis.
@@ -59,17 +67,9 @@ pub(super) fn pool_spans(
         (Pool::Average | Pool::AverageWithPadding | Pool::Sum, DataType::F32, _) => {
             Pooling::Mean(divisors)
         }
-        (Pool::Average | Pool::AverageWithPadding, _, Some((from, to)))
-            if height.kernel * width.kernel <= 1 << 16
-                && site.output_spec().quantization.is_some()
-                && from.scale / to.scale < 1e30 =>
-        {
-            Pooling::MeanBytes {
-                divisors,
-                zero_point: from.zero_point,
-                scale: from.scale / to.scale,
-                range: to.range(),
-            }
+        (Pool::Average | Pool::AverageWithPadding | Pool::Sum, _, Some((from, to))) => {
+            let scale = site.byte_sum_scale(height.kernel * width.kernel)?;
+            Pooling::MeanBytes { divisors, zero_point: from.zero_point, scale, range: to.range() }
         }
         _ => return None,
     };

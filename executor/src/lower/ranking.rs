@@ -1,10 +1,11 @@
 //! The few largest or smallest elements along an axis.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use burst_kernels::{Kernel, Memory, Operand};
 use burst_model::op::Axis;
-use burst_model::{DataType, Element};
+use burst_model::{DataType, Element, View};
 
 use super::Site;
 use crate::plan::{Draft, Layout, Reach, Recipe, Work};
@@ -72,6 +73,30 @@ fn float_key(x: f32) -> i32 {
 }
 
 impl Ranking {
+    /// The place of the one extreme, found without a branch on the data.
+    #[inline(always)]
+    fn best<T: Element>(&self, x: View<T>, key: impl Fn(T) -> i32) -> usize {
+        let (mut keys, mut blocks) = ([i32::MIN; BLOCK], [0; BLOCK]);
+        let whole = self.len / BLOCK;
+        for block in 0..whole {
+            let values = x.load::<BLOCK>(block * BLOCK);
+            for lane in 0..BLOCK {
+                let key = key(values[lane]);
+                let wins = (key > keys[lane]) | (self.last & (key == keys[lane]));
+                blocks[lane] = select_unpredictable(wins, block as u32, blocks[lane]);
+                keys[lane] = select_unpredictable(wins, key, keys[lane]);
+            }
+        }
+        let lanes = (0..BLOCK.min(whole * BLOCK))
+            .map(|lane| (keys[lane], blocks[lane] as usize * BLOCK + lane));
+        let rest = (whole * BLOCK..self.len).map(|place| (key(x.get(place)), place));
+        // Places are below 2^31, so one number orders by key and then by place.
+        let turn = if self.last { 0 } else { u32::MAX };
+        let rank =
+            |(key, place): (i32, usize)| i64::from(key) << 32 | i64::from(place as u32 ^ turn);
+        (lanes.chain(rest).map(rank).fold(i64::MIN, i64::max) as u32 ^ turn) as usize
+    }
+
     fn lines<T: Element>(
         &self,
         memory: &Memory,
@@ -87,6 +112,12 @@ impl Ranking {
         let leaders = &mut leaders[..self.count];
         for row in rows {
             let (x, mut found) = (memory.read(&operands[2], 0).cast::<T>().skip(row * self.len), 0);
+            if self.count == 1 {
+                let place = self.best(x, key);
+                values.set(row, x.get(place));
+                places.set(row, place as i64);
+                continue;
+            }
             for first in (0..self.len).step_by(BLOCK) {
                 // The last block reads on into slack, which at worst sends it the slow way.
                 let (keys, bar) = (x.load::<BLOCK>(first).map(key), leaders[self.count - 1].0);

@@ -1,5 +1,6 @@
 //! Float LSTM and GRU layers with constant weights and the usual activations.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use burst_kernels::{
@@ -15,7 +16,7 @@ use crate::plan::{Draft, Layout, Reach, Recipe, Split, Work};
 /// Some gates' `[units, depth]` matrices: each tensor whole, or these gates of one that holds three.
 struct Gates<'a> {
     tensors: Vec<&'a Arc<Tensor>>,
-    gates: std::ops::Range<usize>,
+    gates: Range<usize>,
 }
 
 impl Gates<'_> {
@@ -23,42 +24,24 @@ impl Gates<'_> {
         self.tensors[0].dims()[1]
     }
 
-    fn pack(&self, draft: &Draft, units: usize) -> Option<Arc<Filter>> {
+    /// Packs them for a product of so many rows.
+    fn pack(&self, draft: &Draft, units: usize, rows: usize) -> Option<Arc<Filter>> {
         let values = self
             .tensors
             .iter()
             .map(|tensor| tensor.values::<f32>().ok())
             .collect::<Option<Vec<_>>>()?;
-        let (depth, width) = (self.depth(), units.next_multiple_of(draft.isa.lanes()));
+        let (depth, Range { start, end }) = (self.depth(), self.gates.clone());
+        let usage = if rows == 1 { Usage::OneRow } else { Usage::Rows };
+        let pack = || {
+            let weights = &values.concat()[start * units * depth..end * units * depth];
+            let shape = FilterShape::matrix((end - start) * units, depth);
+            Filter::floats(draft.isa, shape, weights, usage)
+        };
         (depth > 0).then(|| {
-            draft.filter(
-                &self.tensors,
-                vec![usize::MAX, self.gates.start, self.gates.end, units],
-                || {
-                    let all = values.concat();
-                    let weights = padded(
-                        &all[self.gates.start * units * depth..self.gates.end * units * depth],
-                        units * depth,
-                        width * depth,
-                    );
-                    Filter::floats(
-                        draft.isa,
-                        FilterShape::matrix(self.gates.len() * width, depth),
-                        &weights,
-                        Usage::Rows,
-                    )
-                },
-            )
+            draft.filter(&self.tensors, vec![usize::MAX, start, end, units, usage as usize], pack)
         })
     }
-}
-
-/// Extends each `len` values with zeros to `width`.
-fn padded(values: &[f32], len: usize, width: usize) -> Vec<f32> {
-    values
-        .chunks(len)
-        .flat_map(|gate| gate.iter().copied().chain(std::iter::repeat(0.0)).take(width))
-        .collect()
 }
 
 /// A constant bias, or zeros if it is absent.
@@ -108,7 +91,10 @@ pub(super) fn gru(draft: &mut Draft, site: &Site, layer: &Gru) -> Option<Vec<Lay
     let (mut early, mut late) = (bias(site, 3, 3 * units)?, bias(site, 4, 3 * units)?);
     let (cell, recurrent) = match layer.linear_before_reset {
         true => (Cell::Gru { bias: late.split_off(2 * units) }, gates(2, 0..3)?),
-        false => (Cell::GruResetFirst(gates(2, 2..3)?.pack(draft, units)?), gates(2, 0..2)?),
+        false => (
+            Cell::GruResetFirst(gates(2, 2..3)?.pack(draft, units, site.outputs[1][0])?),
+            gates(2, 0..2)?,
+        ),
     };
     early.iter_mut().zip(late).for_each(|(sum, more)| *sum += more);
     Layer { sequence: layer.sequence, input: gates(1, 0..3)?, recurrent, bias: early, states: &[5] }
@@ -127,13 +113,15 @@ impl Layer<'_> {
         let width = units.next_multiple_of(isa.lanes());
         let (gates, states) = (self.input.gates.len(), self.states.len());
 
-        let epilogue = Epilogue::Float {
-            bias: padded(&self.bias, units, width),
-            activation: Activation::None,
-        };
-        let destination = Destination { pixel: gates * width * 4, residual: None };
-        let kernel =
-            Dense::new(isa, self.input.pack(draft, units)?, &epilogue, (1, depth * 4), destination);
+        let epilogue = Epilogue::Float { bias: self.bias, activation: Activation::None };
+        let destination = Destination { pixel: gates * units * 4, residual: None };
+        let kernel = Dense::new(
+            isa,
+            self.input.pack(draft, units, steps * batch)?,
+            &epilogue,
+            (1, depth * 4),
+            destination,
+        );
         let reaches = [destination.pixel, depth * 4].map(Reach::Rows);
         let multiply_adds = |depth: usize| (steps * batch * gates * units * depth) as u64;
         let recipe =
@@ -144,7 +132,7 @@ impl Layer<'_> {
             Work::Settled(recipe),
             vec![x],
             DataType::F32,
-            &[steps, batch, gates * width],
+            &[steps, batch, gates * units],
         );
 
         let state = draft.temporary(DataType::F32, &[batch, states * width]);
@@ -156,7 +144,7 @@ impl Layer<'_> {
             draft.copy(place.clone(), initial.broadcast(&place.dims));
         }
         let size = Unrolling { steps, batch, units, reverse: self.sequence.reverse };
-        let kernel = Recurrent::new(isa, size, self.recurrent.pack(draft, units)?, cell);
+        let kernel = Recurrent::new(isa, size, self.recurrent.pack(draft, units, batch)?, cell);
         let recipe = Recipe::new(
             format!("recurrent steps, {units} units"),
             kernel,

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use burst_kernels::{Blend, Function};
+use burst_kernels::Blend;
 use burst_model::infer::listed_axes;
 use burst_model::op::{Coordinates, Interpolation, Resize};
 use burst_model::{DataType, Tensor};
 
 use super::Site;
-use super::elementwise::map;
+use super::elementwise::{dequantized, quantized};
 use super::gather::gather_from;
 use super::site::ByteScale;
 use crate::plan::{Draft, Layout, Reach, Recipe, Slot, Work};
@@ -52,23 +52,10 @@ pub(super) fn resize(draft: &mut Draft, site: &Site, options: &Resize) -> Option
     if x.dtype == DataType::F32 {
         return Some(passes.into_iter().fold(x, |x, (axis, taps)| blend(draft, &x, axis, taps)));
     }
-    let (ByteScale { scale, zero_point }, output) =
-        (ByteScale::quantized(from)?, ByteScale::quantized(to)?);
-    let real = map(
-        draft,
-        Function::Dequantize { scale, zero_point },
-        vec![x.clone()],
-        DataType::F32,
-        &x.dims,
-    );
+    let (input, output) = (ByteScale::quantized(from)?, ByteScale::quantized(to)?);
+    let real = dequantized(draft, x, input);
     let real = passes.into_iter().fold(real, |x, (axis, taps)| blend(draft, &x, axis, taps));
-    Some(map(
-        draft,
-        Function::Quantize { scale: output.scale, range: output.range() },
-        vec![real],
-        to.dtype,
-        dims,
-    ))
+    Some(quantized(draft, real, output, to.dtype))
 }
 
 /// How many times in a row each input position appears, if that is all that the taps do.

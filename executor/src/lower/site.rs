@@ -104,6 +104,12 @@ impl<'a> Site<'a> {
         }
     }
 
+    /// Output steps for each step of the first input, if sums of so many of its bytes are exact floats.
+    pub(super) fn byte_sum_scale(&self, count: usize) -> Option<f32> {
+        let (from, to) = (ByteScale::of(self.spec(0)?)?, ByteScale::quantized(self.output_spec())?);
+        Some(from.scale / to.scale).filter(|&scale| count <= 1 << 16 && scale < 1e30)
+    }
+
     /// A constant `f32` that varies at most along the output's last axis, as one number a channel.
     pub(super) fn per_channel(&self, position: usize) -> Option<Vec<f32>> {
         let (tensor, channels) = (self.known(position)?, self.dims().last().copied().unwrap_or(1));

@@ -14,6 +14,7 @@ mod fallback;
 mod layout;
 mod link;
 mod program;
+mod prune;
 mod schedule;
 mod scope;
 mod step;

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use burst_kernels::{Isa, SLACK};
 use burst_model::{DataType, Graph, Node, Op, Subgraph, SubgraphId, TensorSpec, Value, ValueId};
 
+use super::prune::prune_channels;
 use super::scope::{Usage, usages};
 use super::weights::Weights;
 use crate::reference::{Argument, Context, run_node};
@@ -39,6 +40,7 @@ impl Program {
             let results = [&part.outputs, states].concat();
             widen_half_layers(part);
             fold_constants(part, &mut budget);
+            prune_channels(part, &results);
             let usages = usages(part, results.into_iter());
             let unread = part.values.iter_mut().zip(&usages).filter(|(_, usage)| usage.end == 0);
             unread.for_each(|(value, _)| value.constant = None);

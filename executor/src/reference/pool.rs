@@ -14,8 +14,8 @@ pub fn pool(job: &Job, kind: Pool, size: &[usize], window: &Window, ceil: bool) 
     let (input, dims) = (job.input(0), job.dims(0));
     let (channels, area) = (dims[dims.len() - 1], count(&dims[1..dims.len() - 1]));
     let spans = Spans::new(size.len(), |axis| window.span(axis, dims[axis + 1], size[axis], ceil))?;
-    let averages = matches!(kind, Pool::Average | Pool::AverageWithPadding);
-    let exact = averages && input.kind() == Kind::Quantized;
+    let sums = matches!(kind, Pool::Average | Pool::AverageWithPadding | Pool::Sum);
+    let exact = sums && input.kind() == Kind::Quantized;
     let x = if exact { input.centered()? } else { input.reals()? };
     let (from, to) = (input.affine(), Affine::of(&job.outputs[0], 0));
     let mut results = Vec::with_capacity(count(job.output_dims(0)));
@@ -23,8 +23,11 @@ pub fn pool(job: &Job, kind: Pool, size: &[usize], window: &Window, ceil: bool) 
         let cells = spans.taps(image, place).map(|(_, cell)| cell);
         let inside = cells.clone().count();
         let padded = spans.0.iter().zip(place).map(|(span, at)| padded_taps(span, at));
-        let divisor =
-            if kind == Pool::Average { inside } else { padded.fold(1, usize::saturating_mul) };
+        let divisor = match kind {
+            Pool::Average => inside,
+            Pool::AverageWithPadding => padded.fold(1, usize::saturating_mul),
+            _ => 1,
+        };
         for channel in 0..channels {
             let value = |cell: usize| x[cell * channels + channel];
             let values = cells.clone().map(value);
@@ -36,7 +39,6 @@ pub fn pool(job: &Job, kind: Pool, size: &[usize], window: &Window, ceil: bool) 
                         cells.clone().reduce(|a, b| if value(b) > value(a) { b } else { a });
                     first.map_or(0.0, |cell| (cell - image * area) as f64)
                 }
-                Pool::Sum => values.sum(),
                 _ if exact => to.mean(from, values.sum(), divisor),
                 _ => values.sum::<f64>() / divisor as f64,
             });

@@ -10,6 +10,7 @@
 //! | add, subtract | `a * (sa / so) ± b * (sb / so)` |
 //! | multiply | `(a * b) * (sa * sb / so)` |
 //! | average pool, mean | `sum * (sa / so / count)` |
+//! | sum pool, sum | `sum * (sa / so)` |
 //! | 8-bit softmax | `weight * (1 / (sum of weights * so))`, see [`softmax_weight`] |
 //! | anything else | `real / so` |
 

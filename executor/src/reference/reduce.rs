@@ -17,10 +17,11 @@ pub fn reduce(job: &Job, kind: Reduce) -> Result<Tensor> {
     let reduced = reduced_axes(dims.len(), job.optional_list(1).as_deref())?;
     let groups = Groups::new(dims, |axis| reduced[axis]);
     match kind {
-        Reduce::Mean if input.kind() == Kind::Quantized => {
+        Reduce::Mean | Reduce::Sum if input.kind() == Kind::Quantized => {
             let (x, output) = (input.centered()?, Affine::of(&job.outputs[0], 0));
             let sums = groups.iter().map(|group| group.map(|at| x[at]).sum());
-            job.store(0, sums.map(|sum| output.mean(input.affine(), sum, groups.members.len())))
+            let count = if kind == Reduce::Mean { groups.members.len() } else { 1 };
+            job.store(0, sums.map(|sum| output.mean(input.affine(), sum, count)))
         }
         Reduce::LogSumExp => {
             let x = input.reals()?;

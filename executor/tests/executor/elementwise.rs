@@ -210,3 +210,15 @@ fn constant_powers() {
     });
     case.check(&outputs);
 }
+
+#[test]
+fn rarer_functions_of_two_tensors_of_bytes() {
+    for (seed, function) in (0..).zip([Binary::Prelu, Binary::Min, Binary::Max]) {
+        let mut case = Case::new(seed);
+        let outputs = [I8, U8].map(|dtype| {
+            let (x, other) = (case.input(dtype, &[9, 37]), case.constant(dtype, &[37], 1.0));
+            case.binary(function, x, other)
+        });
+        case.check(&outputs);
+    }
+}

@@ -10,7 +10,7 @@ use crate::support::{Case, F32, I8, U8, window};
 
 #[test]
 fn pools() {
-    for seed in 0..200 {
+    for seed in 0..400 {
         let mut case = Case::new(seed);
         let size = vec![case.pick(&[1, 2, 3, 5]), case.pick(&[2, 3])];
         let dims = [
@@ -23,7 +23,7 @@ fn pools() {
         let padding = [Padding::Valid, Padding::Same, Padding::Explicit(vec![[0, 0], [1, 1]])]
             [case.below(3)]
         .clone();
-        let kind = case.pick(&[Pool::Max, Pool::Average, Pool::AverageWithPadding]);
+        let kind = case.pick(&[Pool::Max, Pool::Average, Pool::AverageWithPadding, Pool::Sum]);
         let op = Op::Pool {
             kind,
             size,
@@ -47,14 +47,11 @@ fn any_axes(case: &mut Case, rank: usize) -> Vec<i64> {
 
 #[test]
 fn reductions_over_any_axes() {
-    for seed in 0..150 {
+    for seed in 0..250 {
         let mut case = Case::new(seed);
-        let (dims, dtype) = (any_dims(&mut case), case.pick(&[F32, F32, I8]));
+        let (dims, dtype) = (any_dims(&mut case), case.pick(&[F32, F32, I8, U8]));
         let (x, axes) = (case.input(dtype, &dims), any_axes(&mut case, dims.len()));
-        let kind = case.pick(
-            &[Reduce::Mean, Reduce::Max, Reduce::Sum, Reduce::Min]
-                [..if dtype == F32 { 4 } else { 2 }],
-        );
+        let kind = case.pick(&[Reduce::Mean, Reduce::Max, Reduce::Sum, Reduce::Min]);
         let y = case.with_lists(Op::Reduce { kind, keep_dims: seed % 2 == 0 }, x, &[&axes]);
         case.check(&[y]);
     }

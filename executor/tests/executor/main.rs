@@ -6,5 +6,6 @@ mod graphs;
 mod layers;
 mod movement;
 mod products;
+mod pruning;
 mod runner;
 mod support;

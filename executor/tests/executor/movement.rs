@@ -82,12 +82,16 @@ fn chains_of_rearrangements() {
 
 #[test]
 fn transpositions_around_the_square_edges() {
+    transpose_each_pair(F32, [2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33]);
+    transpose_each_pair(I8, [3, 4, 7, 16, 17, 31, 33, 63, 64, 65, 130]);
+}
+
+fn transpose_each_pair(dtype: DataType, sizes: [usize; 11]) {
     let mut case = Case::new(0);
-    let sizes = [2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33];
     let pairs = sizes.into_iter().flat_map(|rows| sizes.map(|columns| [2, rows, columns]));
     let outputs: Vec<_> = pairs
         .map(|dims| {
-            let x = case.input(F32, &dims);
+            let x = case.input(dtype, &dims);
             case.with_lists(Op::Transpose, x, &[&[0, 2, 1]])
         })
         .collect();

@@ -1,7 +1,7 @@
 //! Matrix products and convolutions, on both sides of each tile edge.
 
-use burst_model::op::{Binary, PadMode, Padding, Unary, Window};
-use burst_model::{DataType, Op, Tensor, f16};
+use burst_model::op::{Binary, PadMode, Padding, Pool, Unary, Window};
+use burst_model::{DataType, Op, Shape, Tensor, f16};
 
 use crate::support::{Case, F32, I8, U8, count, same, window};
 
@@ -17,7 +17,7 @@ fn dense_layers_of_every_tile_shape() {
         for dtype in TYPES {
             let mut case = Case::new(seed as u64);
             let outputs = [1, 2, 3, 5, 6, 7, 8, 9, 12, 13, 23, 31].map(|rows| {
-                let depth = case.pick(&[1, 2, 3, 4, 5, 7, 8, 9, 18, 33, 64, 70]);
+                let depth = case.pick(&[1, 2, 3, 4, 5, 7, 8, 9, 18, 33, 64, 70, 130, 300]);
                 let x = case.input(dtype, &[rows, depth]);
                 case.dense(x, columns)
             });
@@ -96,17 +96,18 @@ fn depthwise_with_any_window() {
 #[test]
 fn winograd_with_partial_tiles_and_every_epilogue() {
     let mut used = 0;
-    for seed in 0..24 {
+    for seed in 0..40 {
         let mut case = Case::new(seed);
         let dims = [
             case.pick(&[1, 2]),
-            case.pick(&[4, 6, 7, 13]),
-            case.pick(&[4, 5, 12, 18]),
+            case.pick(&[4, 6, 7, 13, 22]),
+            case.pick(&[4, 5, 12, 18, 23]),
             case.pick(&[29, 32, 48]),
         ];
         let (x, channels) = (case.input(F32, &dims), case.pick(&[16, 40, 47]));
         let padding = if seed % 3 == 0 { Padding::Valid } else { Padding::Same };
-        let mut y = case.conv(x, channels, &[3, 3], window(1, 1, padding), 1);
+        let dilation = if padding == Padding::Valid { 1 } else { case.pick(&[1, 2, 3]) };
+        let mut y = case.conv(x, channels, &[3, 3], window(1, dilation, padding), 1);
         if seed % 2 == 0 {
             let residual = case.input(F32, &case.dims(y));
             y = case.binary(Binary::Add, y, residual);
@@ -116,7 +117,7 @@ fn winograd_with_partial_tiles_and_every_epilogue() {
         let y = case.unary(activation, y);
         used += count(&case.check(&[y]), "winograd");
     }
-    assert!(used >= 12, "{used}");
+    assert!(used >= 25, "{used}");
 }
 
 #[test]
@@ -159,6 +160,38 @@ fn products_of_two_inputs_broadcast_and_transpose() {
         };
         let y = case.op(Op::MatMul { transpose_a, transpose_b }, &[a, b, bias]);
         case.check(&[y]);
+    }
+}
+
+#[test]
+fn products_of_two_inputs_of_bytes_are_exact_at_any_depth() {
+    for (seed, depth) in (0..).zip([1, 19, 256, 257, 700]) {
+        for dtype in [I8, U8] {
+            let mut case = Case::new(seed);
+            let op = Op::MatMul { transpose_a: false, transpose_b: seed % 2 == 0 };
+            let dims = if seed % 2 == 0 { [9, depth] } else { [depth, 9] };
+            let inputs = [case.input(dtype, &[2, 5, depth]), case.input(dtype, &dims)];
+            let spec = case.spec_of(dtype, Shape::UNKNOWN, depth as f32 / 100.0);
+            let quantised = case.graph.op_as(op.clone(), &inputs, spec).unwrap();
+            // The largest sums, which a float alone would round.
+            let extreme = |dims: &[usize]| Tensor::filled(U8, dims, 255.0).unwrap();
+            let inputs = [case.given(extreme(&[5, depth])), case.given(extreme(&dims))];
+            let plain = case.op(op, &inputs);
+            case.check(&[quantised, plain]);
+        }
+    }
+}
+
+#[test]
+fn pixels_that_a_pool_never_reads_are_not_computed() {
+    for dtype in TYPES {
+        let mut case = Case::new(6);
+        let x = case.input(dtype, &[2, 14, 11, 5]);
+        let y = case.conv(x, 18, &[3, 3], same(1), 1);
+        let window = window(3, 1, Padding::Valid);
+        let y = case.op(Op::Pool { kind: Pool::Max, size: vec![3, 3], window, ceil: false }, &[y]);
+        let steps = case.check(&[y]);
+        assert!(steps.iter().any(|step| step.ends_with("[2,12,9,18]")), "{steps:#?}");
     }
 }
 

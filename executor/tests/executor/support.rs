@@ -180,20 +180,26 @@ impl Case {
     #[track_caller]
     pub fn check_any(self, outputs: &[ValueId]) -> Vec<String> {
         let (graph, inputs) = self.finish(outputs);
-        let expected = evaluate(&graph, &inputs);
-        let mut steps = Vec::new();
-        for level in Level::supported() {
-            let options = Options { level: Some(level), ..Options::default() };
-            steps = compare(&graph, &inputs, &expected, &options);
-        }
-        compare(
-            &graph,
-            &inputs,
-            &expected,
-            &Options { threads: NonZeroUsize::new(3).unwrap(), ..Options::default() },
-        );
-        steps
+        check_graph(&graph, &inputs)
     }
+}
+
+/// Compares with the reference, and returns the steps at the best level.
+#[track_caller]
+pub fn check_graph(graph: &Graph, inputs: &[Tensor]) -> Vec<String> {
+    let expected = evaluate(graph, inputs);
+    let mut steps = Vec::new();
+    for level in Level::supported() {
+        let options = Options { level: Some(level), ..Options::default() };
+        steps = compare(graph, inputs, &expected, &options);
+    }
+    compare(
+        graph,
+        inputs,
+        &expected,
+        &Options { threads: NonZeroUsize::new(3).unwrap(), ..Options::default() },
+    );
+    steps
 }
 
 pub fn window(stride: usize, dilation: usize, padding: Padding) -> Window {

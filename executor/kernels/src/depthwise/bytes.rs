@@ -231,7 +231,8 @@ impl ByteDepthwise {
                             );
                             let right =
                                 s.blend_first(inside_right, column!(line.add(right)), padding);
-                            s.interleave_bytes([left, column!(line.add(input)), right, right])
+                            let middle = column!(line.add(input));
+                            s.interleave_bytes([left, middle, right, middle])
                         }
                     }};
                 }
@@ -318,8 +319,13 @@ fn pack(
         words[slot] = bias.to_le_bytes();
         words[isa.bytes + slot] = (numbers.scales[channel] * f32::from(sign)).to_le_bytes();
         for (index, taps) in taps.chunks(per_word).enumerate() {
-            let weights: [i16; 4] =
+            let mut weights: [i16; 4] =
                 std::array::from_fn(|tap| taps.get(tap).map_or(0, |w| w * sign));
+            if per_word == 3 {
+                // The spare place repeats the middle tap, which is the likeliest not to fit.
+                weights[3] = weights[1] - weights[1].clamp(-128, 127);
+                weights[1] -= weights[3];
+            }
             let [a, b, c, d] = weights;
             let fitting = weights.map(|weight| weight.clamp(-128, 127));
             wide |= fitting != weights;

@@ -1,7 +1,7 @@
 //! Weights, packed in the order in which tiles read them.
 //!
 //! The columns are cut into *panels* a few vectors wide. A panel is a list of *words*: for each
-//! 32 bits of a left-hand row, the 32 bits of each column that they multiply.
+//! 32 bits or more of a left-hand row, the weights of each column that they multiply.
 
 use std::ops::Range;
 
@@ -24,6 +24,11 @@ pub(super) enum Format {
     Integer,
     /// Signed bytes that are widened to pairs as they are read.
     NarrowInteger,
+    /// A word is a whole vector of a left-hand row, and each column takes a vector, whose lanes are
+    /// added up at the end. This suits a few deep columns.
+    Whole,
+    /// As `Whole`, for what `Integer` holds.
+    WholeInteger,
 }
 
 #[derive(Clone, Debug)]
@@ -105,25 +110,35 @@ pub enum Usage {
 }
 
 impl Format {
+    /// The lanes that each column takes, and so the groups of four bytes in a left-hand word.
+    pub(super) fn lanes_per_column(self, isa: Isa) -> usize {
+        match self {
+            Self::F32 | Self::F16 | Self::Integer | Self::NarrowInteger => 1,
+            Self::Pairs => 2,
+            Self::Whole | Self::WholeInteger => isa.lanes(),
+        }
+    }
+
     pub(super) fn columns_per_vector(self, isa: Isa) -> usize {
-        if self == Self::Pairs { isa.lanes() / 2 } else { isa.lanes() }
+        isa.lanes() / self.lanes_per_column(isa)
     }
 
     pub(super) fn is_integer(self) -> bool {
-        matches!(self, Self::Integer | Self::NarrowInteger)
+        matches!(self, Self::Integer | Self::NarrowInteger | Self::WholeInteger)
     }
 
     /// Left-hand elements in a word.
     fn per_word(self, isa: Isa) -> usize {
-        match self {
-            Self::F32 | Self::F16 => 1,
-            Self::Integer if isa.dot != DotForm::Pairs => 4,
-            Self::Pairs | Self::Integer | Self::NarrowInteger => 2,
-        }
+        let per_lane = match (self.is_integer(), isa.dot) {
+            (false, _) => 1,
+            (true, DotForm::Pairs) => 2,
+            (true, DotForm::Bytes { .. }) => 4,
+        };
+        per_lane * self.lanes_per_column(isa)
     }
 
     /// The time for one row, in tenths of a vector multiply-add.
-    fn cost(self, isa: Isa, shape: FilterShape) -> usize {
+    fn cost(self, isa: Isa, shape: FilterShape, usage: Usage) -> usize {
         let width = shape.columns / shape.groups;
         let (vectors, words) = (
             width.div_ceil(self.columns_per_vector(isa)),
@@ -131,17 +146,29 @@ impl Format {
         );
         // A tile one vector wide is bound by its loads.
         let each = if vectors == 1 { 14 } else { 10 };
-        let finishing = if self == Self::F32 { 30 } else { 50 };
-        shape.groups * (vectors * words * each + finishing * width.div_ceil(isa.lanes()))
+        let (results, panels) = (width.div_ceil(isa.lanes()), vectors.div_ceil(WIDEST_PANEL));
+        let finishing = match self {
+            Self::F32 => 30 * results,
+            Self::Whole | Self::WholeInteger => 160 * panels,
+            _ => 50 * results,
+        };
+        let starting = if usage == Usage::OneRow { 400 * panels } else { 0 };
+        shape.groups * (vectors * words * each + finishing + starting)
     }
 
-    fn for_floats(isa: Isa, shape: FilterShape, usage: Usage) -> Self {
-        let possible = has_pairs(isa.bytes) && usage != Usage::Scattered && shape.run >= 2;
-        if possible && Self::Pairs.cost(isa, shape) < Self::F32.cost(isa, shape) {
-            Self::Pairs
-        } else {
-            Self::F32
-        }
+    /// The fastest of the formats that keep weights at their full width.
+    fn best(isa: Isa, shape: FilterShape, integers: bool, usage: Usage) -> Self {
+        let formats: &[Self] = match (integers, has_pairs(isa.bytes)) {
+            (true, _) => &[Self::Integer, Self::WholeInteger],
+            (false, true) => &[Self::F32, Self::Pairs, Self::Whole],
+            (false, false) => &[Self::F32, Self::Whole],
+        };
+        let possible = |format: &&Self| {
+            let contiguous = usage != Usage::Scattered && shape.run >= format.per_word(isa);
+            format.lanes_per_column(isa) == 1 || contiguous
+        };
+        let cost = |format: &&Self| format.cost(isa, shape, usage);
+        *formats.iter().filter(possible).min_by_key(cost).unwrap_or(&formats[0])
     }
 }
 
@@ -153,8 +180,7 @@ pub(super) const fn has_pairs(vector_bytes: usize) -> bool {
 impl FilterShape {
     /// A measure of the time for one row, to compare shapes by.
     pub fn cost(self, isa: Isa, integers: bool, usage: Usage) -> usize {
-        if integers { Format::Integer } else { Format::for_floats(isa, self, usage) }
-            .cost(isa, self)
+        Format::best(isa, self, integers, usage).cost(isa, self, usage)
     }
 }
 
@@ -164,7 +190,7 @@ impl Filter {
         let (width, lanes) = (shape.columns / shape.groups, format.columns_per_vector(isa));
         let vectors = width.div_ceil(lanes);
         // Sixteen registers hold most sums with two vectors a row; a third only takes up an odd one.
-        let count = if isa.registers == 32 || usage == Usage::OneRow {
+        let count = if isa.registers == 32 || usage == Usage::OneRow || lanes == 1 {
             vectors.div_ceil(WIDEST_PANEL)
         } else {
             (vectors / 2).max(1)
@@ -193,46 +219,47 @@ impl Filter {
         self.shape.runs * self.words
     }
 
-    /// Places the panels one after another, and fills each column's slot of each word. `encode` takes
-    /// the word's weights, of which the last of a run may have fewer, and which repeat of it this is.
-    fn fill<T, Slot: Pod, const PER_WORD: usize>(
+    /// Places the panels one after another, and fills them. `encode` takes a weight, and which repeat
+    /// of its word this is.
+    fn fill<T: Copy, E: Pod>(
         mut self,
         isa: Isa,
         weights: &[T],
-        encode: impl Fn(&[T], i16) -> Slot,
+        encode: impl Fn(T, i16) -> E,
     ) -> Self {
-        let (FilterShape { runs, run, .. }, depth, mut end) = (self.shape, self.depth(), 0);
+        let (FilterShape { runs, run, .. }, depth) = (self.shape, self.depth());
+        let (per_word, mut end) = (self.format.per_word(isa), 0);
+        let per_vector = self.format.columns_per_vector(isa) * per_word * size_of::<E>();
         for panel in &mut self.panels {
-            (panel.start, panel.step) =
-                (end, panel.vectors * self.format.columns_per_vector(isa) * size_of::<Slot>());
+            (panel.start, panel.step) = (end, panel.vectors * per_vector);
             end += (depth + panel.repeats.len()) * panel.step;
         }
-        let mut data = Block::zeroed(end);
+        // The last word of a run of floats starts early, so as to read nothing beyond the run.
+        let (whole, padded) = (run / per_word * per_word, self.words * per_word);
+        let rest = if self.format.is_integer() { whole } else { padded - (run - whole) };
+        let (mut data, mut words) = (Block::zeroed(end), Vec::new());
+        let encode_into = |to: &mut [E], from: &[T], pass: i16| {
+            to.iter_mut().zip(from).for_each(|(to, &weight)| *to = encode(weight, pass));
+        };
         for panel in &self.panels {
-            let (slots, step) = (
-                &mut data.values_mut::<Slot>()[panel.start / size_of::<Slot>()..],
-                panel.step / size_of::<Slot>(),
-            );
-            for (mut at, column) in weights
-                .chunks(runs * run)
-                .skip(panel.columns.start)
-                .take(panel.columns.len())
-                .enumerate()
-            {
-                let mut push = |slot| (slots[at], at) = (slot, at + step);
-                for (whole, rest) in column.chunks(run).map(<[T]>::as_chunks::<PER_WORD>) {
-                    whole.iter().for_each(|word| push(encode(word, 0)));
-                    if !rest.is_empty() {
-                        push(encode(rest, 0));
-                    }
+            words.clear();
+            words.resize((depth + panel.repeats.len()) * per_word, E::zeroed());
+            let columns = weights[panel.columns.start * runs * run..].chunks(runs * run);
+            for (index, column) in columns.take(panel.columns.len()).enumerate() {
+                let (plain, repeated) = words.split_at_mut(depth * per_word);
+                for (to, from) in plain.chunks_mut(padded).zip(column.chunks(run)) {
+                    encode_into(to, &from[..whole], 0);
+                    encode_into(&mut to[rest..], &from[whole..], 0);
                 }
-                for (&word, pass) in
-                    panel.repeats.chunk_by(|a, b| a == b).flat_map(|same| same.iter().zip(1..))
-                {
-                    let (index, first) =
-                        (word as usize / self.words, word as usize % self.words * PER_WORD);
-                    push(encode(&column[index * run..][first..run.min(first + PER_WORD)], pass));
+                let passes =
+                    panel.repeats.chunk_by(|a, b| a == b).flat_map(|same| same.iter().zip(1..));
+                for (to, (&word, pass)) in repeated.chunks_mut(per_word).zip(passes) {
+                    let (line, place) = (word as usize / self.words, word as usize % self.words);
+                    encode_into(to, &column[line * run..][place * per_word..run], pass);
                 }
+                let slot = per_word * size_of::<E>();
+                let first = &mut data.values_mut()[panel.start + index * slot..];
+                scatter(bytemuck::cast_slice(&words), slot, first, panel.step);
             }
         }
         Self { data: Some(Packed::Heap(data)), ..self }
@@ -246,20 +273,11 @@ impl Filter {
             && shape.columns >= isa.lanes()
             && weights.iter().all(exact)
         {
-            return Self::outline(isa, Format::F16, shape, usage).fill::<_, _, 1>(
-                isa,
-                weights,
-                |word, _| f16::from_f32(word[0]),
-            );
+            let filter = Self::outline(isa, Format::F16, shape, usage);
+            return filter.fill(isa, weights, |weight, _| f16::from_f32(weight));
         }
-        let filter = Self::outline(isa, Format::for_floats(isa, shape, usage), shape, usage);
-        match filter.format {
-            // The last word of an odd run starts one float early, so as to read nothing beyond it.
-            Format::Pairs => filter.fill::<_, _, 2>(isa, weights, |word, _| {
-                <[f32; 2]>::try_from(word).unwrap_or([0.0, word[0]])
-            }),
-            _ => filter.fill::<_, _, 1>(isa, weights, |word, _| word[0]),
-        }
+        let format = Format::best(isa, shape, false, usage);
+        Self::outline(isa, format, shape, usage).fill(isa, weights, |weight, _| weight)
     }
 
     /// Packs 8-bit weights from which their zero points have been subtracted.
@@ -267,48 +285,40 @@ impl Filter {
     /// Such a weight may not fit a signed byte. What is left over goes into a repeat of its word, which
     /// only the tails of the distribution need, so no product has to sum its left-hand rows.
     pub fn integers(isa: Isa, shape: FilterShape, weights: &[i16], usage: Usage) -> Self {
-        let narrow = isa.dot == DotForm::Pairs
-            && usage == Usage::OneRow
-            && weights.iter().all(|&weight| i8::try_from(weight).is_ok());
-        let mut filter = Self::outline(
-            isa,
-            if narrow { Format::NarrowInteger } else { Format::Integer },
-            shape,
-            usage,
-        );
+        let passes =
+            |weight: i16| u8::from(!(-128..=127).contains(&weight)) + u8::from(weight > 254);
+        let fit = weights.iter().fold(0, |any, &weight| any | passes(weight)) == 0;
+        let format = match Format::best(isa, shape, true, usage) {
+            Format::Integer if isa.widens_bytes() && usage == Usage::OneRow && fit => {
+                Format::NarrowInteger
+            }
+            format => format,
+        };
+        let mut filter = Self::outline(isa, format, shape, usage);
         let columns = || weights.chunks(shape.runs * shape.run);
         filter.sums = columns()
             .map(|column| column.iter().fold(0i32, |sum, &weight| sum.wrapping_add(weight.into())))
             .collect();
-        let at = |word: &[i16], place: usize| word.get(place).copied().unwrap_or(0);
-        if narrow {
-            return filter
-                .fill::<_, _, 2>(isa, weights, |word, _| [word[0] as i8, at(word, 1) as i8]);
+        if isa.widens_bytes() && format != Format::NarrowInteger {
+            return filter.fill(isa, weights, |weight, _| weight);
         }
-        if isa.dot == DotForm::Pairs {
-            return filter.fill::<_, _, 2>(isa, weights, |word, _| [word[0], at(word, 1)]);
-        }
-        let passes =
-            |weight: i16| u8::from(!(-128..=127).contains(&weight)) + u8::from(weight > 254);
-        for panel in &mut filter.panels {
+        for panel in filter.panels.iter_mut().filter(|_| !fit) {
             let mut most = vec![0; shape.runs * shape.run];
             for column in columns().skip(panel.columns.start).take(panel.columns.len()) {
                 most.iter_mut()
                     .zip(column)
                     .for_each(|(most, &weight)| *most = passes(weight).max(*most));
             }
-            for (index, word) in most.chunks(shape.run).flat_map(|run| run.chunks(4)).enumerate() {
+            let words = most.chunks(shape.run).flat_map(|run| run.chunks(format.per_word(isa)));
+            for (index, word) in words.enumerate() {
                 panel
                     .repeats
                     .extend((0..word.iter().copied().fold(0, u8::max)).map(|_| index as u32));
             }
         }
         // The part of a weight that the `pass`-th repeat of its word carries.
-        let part = |weight: i16, pass: i16| {
+        filter.fill(isa, weights, |weight, pass| {
             (weight - weight.max(-128 * pass).min(127 * pass)).clamp(-128, 127) as i8
-        };
-        filter.fill::<_, [i8; 4], 4>(isa, weights, |word, pass| {
-            std::array::from_fn(|place| part(at(word, place), pass))
         })
     }
 
@@ -335,5 +345,22 @@ impl Filter {
             self.data = Some(Packed::Settled(settled));
         }
         self
+    }
+}
+
+/// Copies each `slot` bytes to places that are `step` apart.
+fn scatter(from: &[u8], slot: usize, to: &mut [u8], step: usize) {
+    #[inline(always)]
+    fn each(from: &[u8], slot: usize, to: &mut [u8], step: usize) {
+        for (index, from) in from.chunks_exact(slot).enumerate() {
+            to[index * step..][..slot].copy_from_slice(from);
+        }
+    }
+    // Constant sizes become single moves.
+    match slot {
+        2 => each(from, 2, to, step),
+        4 => each(from, 4, to, step),
+        8 => each(from, 8, to, step),
+        _ => each(from, slot, to, step),
     }
 }

@@ -12,12 +12,31 @@ use std::sync::Arc;
 use burst_view::{View, ViewMut};
 
 pub use filter::{Filter, FilterShape, Usage};
-use filter::{Format, Packed};
+use filter::{Format, Packed, Panel};
 use tile::{Finish, Job};
 
 use crate::epilogue::{Activation, Epilogue};
 use crate::memory::Block;
 use crate::simd::{DotForm, Isa, Simd, with_dot, with_simd};
+
+/// Evaluates `body` with `s` bound to the product's level, and the constant `FORMAT` to its format.
+macro_rules! with_format {
+    ($product:ident, |$s:ident, $format:ident| $body:expr) => {
+        with_format!(
+            $product, $s, $format, $body,
+            F32 with_simd, F16 with_simd, Pairs with_simd, Whole with_simd,
+            NarrowInteger with_simd, Integer with_dot, WholeInteger with_dot
+        )
+    };
+    ($product:ident, $s:ident, $format:ident, $body:expr, $($variant:ident $with:ident),*) => {
+        match $product.filter.format {$(
+            Format::$variant => {
+                const $format: u8 = Format::$variant as u8;
+                $with!($product.isa, |$s| $body)
+            }
+        )*}
+    };
+}
 
 /// Where a left-hand row keeps its elements, in bytes from its start.
 pub(crate) struct RowLayout<'a> {
@@ -103,22 +122,38 @@ impl<'a> Matrices<'a> {
     }
 }
 
+/// What a run needs to know of a panel.
+#[derive(Debug)]
+struct Placed {
+    /// Its part of the product's offsets.
+    offsets: Range<usize>,
+    columns: Range<usize>,
+    vectors: usize,
+    start: usize,
+    step: usize,
+    /// Bytes of the output that are left out before it.
+    gap: usize,
+}
+
 /// A filter, with the layout of the rows that it multiplies and what becomes of the sums.
 #[derive(Debug)]
 pub(crate) struct Product {
     isa: Isa,
     filter: Arc<Filter>,
     offsets: Vec<u32>,
-    /// Each panel's part of `offsets`.
-    spans: Vec<Range<usize>>,
+    panels: Vec<Placed>,
     /// Bytes from the start of a left-hand row to the end of its last word.
     reach: usize,
+    /// Bytes in a row of the output.
+    out_reach: usize,
     /// Bytes from the start of the weights to the end of their last vector.
     weight_reach: usize,
     /// Rows that meet every panel before the next ones are touched.
     block_rows: usize,
     /// Whether the weights are unlikely to be in a near cache, so that each panel should ask for the next.
     streams: bool,
+    /// Whether they are so few that even a single row need not ask for them ahead.
+    near: bool,
     bias: Block,
     factors: Block,
     finish: Finish,
@@ -137,12 +172,15 @@ impl Product {
         } else {
             isa.bytes
         };
-        let pairs = filter.format == Format::Pairs;
-        assert!(!pairs || (layout.word == 4 && filter::has_pairs(isa.bytes)));
-        let within_run = |word: usize| {
-            if pairs { (word * 8).min(filter.shape.run * 4 - 8) } else { word * layout.word }
+        let word_bytes = 4 * filter.format.lanes_per_column(isa);
+        assert!(word_bytes == 4 || layout.word == 4);
+        assert!(filter.format != Format::Pairs || filter::has_pairs(isa.bytes));
+        let within_run = |word: usize| match word_bytes {
+            4 => word * layout.word,
+            _ if filter.format.is_integer() => word * word_bytes,
+            _ => (word * word_bytes).min(filter.shape.run * 4 - word_bytes),
         };
-        let (mut offsets, mut spans, mut weight_reach) = (Vec::new(), Vec::new(), 0);
+        let (mut offsets, mut panels, mut weight_reach) = (Vec::new(), Vec::new(), 0);
         for panel in &filter.panels {
             // The filter may have been packed for another level.
             assert!(
@@ -161,34 +199,53 @@ impl Product {
                 }));
             }
             let count = depth + panel.repeats.len();
-            spans.push(first..first + count);
+            let (columns, &Panel { vectors, start, step, .. }) = (panel.columns.clone(), panel);
+            panels.push(Placed {
+                offsets: first..first + count,
+                columns,
+                vectors,
+                start,
+                step,
+                gap: 0,
+            });
             let end = panel.start + (count - 1) * panel.step + panel.vectors * vector_bytes;
             weight_reach = end.max(weight_reach);
         }
-        let reach =
-            offsets.iter().max().map_or(0, |&last| last as usize + if pairs { 8 } else { 4 });
+        let reach = offsets.iter().max().map_or(0, |&last| last as usize + word_bytes);
         let (bias, factors, finish) = Self::columns(isa, &filter, epilogue);
         // Small weights stay in the first-level cache beside a few rows. Large ones stream from
         // further away whatever happens, so the rows only have to stay in the second level.
         let budget = if weight_reach <= 24 << 10 { 8 << 10 } else { 160 << 10 };
         let block_rows = match filter.panels.len() {
             1 => usize::MAX,
-            _ => (budget / (depth * if pairs { 8 } else { 4 })).max(1).next_multiple_of(24),
+            _ => (budget / (depth * word_bytes)).max(1).next_multiple_of(24),
         };
         let streams = filter.bytes() >= 48 << 10;
         Self {
             isa,
+            out_reach: filter.shape.columns * finish.element(),
             filter,
             offsets,
-            spans,
+            panels,
             reach,
             weight_reach,
             block_rows,
             streams,
+            near: weight_reach <= 12 << 10,
             bias,
             factors,
             finish,
         }
+    }
+
+    /// Writes each group's columns so many bytes after those of the one before.
+    pub(crate) fn with_groups_apart(mut self, bytes: usize) -> Self {
+        let FilterShape { columns, groups, .. } = self.filter.shape;
+        let gap = bytes - columns / groups * self.finish.element();
+        for (placed, panel) in self.panels.iter_mut().zip(&self.filter.panels) {
+            placed.gap = panel.group * gap;
+        }
+        Self { out_reach: self.out_reach + (groups - 1) * gap, ..self }
     }
 
     /// The bias and the factors of each column, and what to do with them.
@@ -218,12 +275,111 @@ impl Product {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn weights(&self) -> &[u8] {
         self.filter.data.as_ref().map_or(&[], Packed::bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn multiply(&self, matrices: &Matrices) {
+        match *matrices {
+            Matrices { rows: 1, left, starts: None, right: None, residual, out, share, .. } => {
+                let residual =
+                    residual.map_or((left.data, 0), |(row, columns)| (row.data, columns));
+                self.one_row(left.data, residual, out.data, share);
+            }
+            _ => self.any_rows(matrices),
+        }
+    }
+
+    /// The job of a panel of one column at the very start of a single row.
+    #[inline(always)]
+    fn job(
+        &self,
+        left: View<u8>,
+        (residual, columns): (View<u8>, usize),
+        out: ViewMut<u8>,
+    ) -> Job<'static> {
+        Job {
+            left: left.as_ptr(),
+            starts: &[],
+            left_stride: 0,
+            offsets: &[],
+            weights: self.weights().as_ptr(),
+            weight_step: 0,
+            upcoming: 0,
+            near: self.near,
+            lookahead: None,
+            bias: self.bias.as_ptr(),
+            factors: self.factors.as_ptr(),
+            finish: self.finish,
+            out: out.as_mut_ptr(),
+            out_stride: 0,
+            out_bytes: self.finish.element(),
+            residual: residual.as_ptr(),
+            residual_stride: 0,
+            residual_bytes: columns * 4,
+        }
+    }
+
+    /// Moves the job of [`Self::job`] to a panel.
+    #[inline(always)]
+    fn job_of<'a>(&'a self, panel: &Placed, first: &Job<'a>) -> Job<'a> {
+        let (column, element) = (panel.columns.start, first.out_bytes);
+        Job {
+            offsets: &self.offsets[panel.offsets.clone()],
+            weights: first.weights.wrapping_add(panel.start),
+            weight_step: panel.step,
+            upcoming: if self.streams {
+                (panel.offsets.end - panel.offsets.start) * panel.step
+            } else {
+                0
+            },
+            lookahead: first.lookahead.filter(|_| column == 0),
+            bias: first.bias.wrapping_add(column * 4),
+            factors: first.factors.wrapping_add(column * 4),
+            out: first.out.wrapping_add(column * element + panel.gap),
+            out_bytes: (panel.columns.end - column) * element,
+            residual: first.residual.wrapping_add(column * 4),
+            residual_bytes: first.residual_bytes.saturating_sub(column * 4),
+            ..*first
+        }
+    }
+
+    #[inline(always)]
+    fn share(&self, (part, parts): (usize, usize)) -> &[Placed] {
+        let count = self.panels.len();
+        if parts == 1 {
+            &self.panels
+        } else {
+            &self.panels[count * part / parts..count * (part + 1) / parts]
+        }
+    }
+
+    /// A small model is little else, so this way does nothing that only several rows need.
+    #[inline(always)]
+    fn one_row(
+        &self,
+        left: View<u8>,
+        residual: (View<u8>, usize),
+        out: ViewMut<u8>,
+        share: (usize, usize),
+    ) {
+        assert!(self.weights().len() >= self.weight_reach && left.len() >= self.reach);
+        assert!(out.len() >= self.out_reach);
+        assert!(residual.1 == 0 || residual.0.len() >= residual.1 * 4 + self.isa.bytes);
+        let panels = self.share(share);
+        with_format!(self, |s, FORMAT| {
+            let first = self.job(left, residual, out);
+            for panel in panels {
+                // SAFETY: as in `any_rows`.
+                unsafe { tile::row::<_, FORMAT>(s, &self.job_of(panel, &first), panel.vectors) };
+            }
+        });
+    }
+
+    #[inline(never)]
+    fn any_rows(&self, matrices: &Matrices) {
         let &Matrices { rows, left, starts, right, residual, out, lookahead, share } = matrices;
         let Some(last) = rows.checked_sub(1) else { return };
         let fits = |stride: usize, reach: usize, len: usize| {
@@ -231,11 +387,10 @@ impl Product {
                 .and_then(|at| at.checked_add(reach))
                 .is_some_and(|end| end <= len)
         };
-        let element = if matches!(self.finish, Finish::Requantize(_)) { 1 } else { 4 };
         let weights = right.unwrap_or_else(|| self.weights().into());
         let starts = starts.map_or(&[][..], |starts| &starts.0[..rows]);
         assert!(weights.len() >= self.weight_reach);
-        assert!(fits(out.stride, self.filter.shape.columns * element, out.data.len()));
+        assert!(fits(out.stride, self.out_reach, out.data.len()));
         assert!(match starts.last() {
             Some(&start) => start as usize + self.reach <= left.data.len(),
             None => fits(left.stride, self.reach, left.data.len()),
@@ -246,82 +401,29 @@ impl Product {
             residual_columns == 0 || fits(residual.stride, residual_reach, residual.data.len())
         );
 
-        let job = Job {
-            left: left.data.as_ptr(),
+        let first = &Job {
             starts,
             left_stride: left.stride,
-            offsets: &[],
             weights: weights.as_ptr(),
-            weight_step: 0,
-            upcoming: 0,
             lookahead,
-            bias: self.bias.view().as_ptr(),
-            factors: self.factors.view().as_ptr(),
-            finish: self.finish,
-            out: out.data.as_mut_ptr(),
             out_stride: out.stride,
-            out_bytes: element,
-            residual: residual.data.as_ptr(),
             residual_stride: residual.stride,
-            residual_bytes: residual_columns * 4,
+            ..self.job(left.data, (residual.data, residual_columns), out.data)
         };
-        // SAFETY: the assertions above cover the rows, the weights, the residual and the output. The
-        // bias and the factors have an entry a column, then a block's slack.
-        unsafe {
-            match self.filter.format {
-                Format::F32 => {
-                    with_simd!(self.isa, |s| self.panels::<_, { tile::F32 }>(s, &job, rows, share))
+        let panels = self.share(share);
+        with_format!(self, |s, FORMAT| {
+            let mut start = 0;
+            while start < rows {
+                let end = rows.min(start.saturating_add(self.block_rows));
+                for panel in panels {
+                    let job = &self.job_of(panel, first);
+                    // SAFETY: the assertions above cover the rows, the weights, the residual and the
+                    // output. The bias and the factors have an entry a column, then a block's slack.
+                    unsafe { tile::panel::<_, FORMAT>(s, job, panel.vectors, start, end) };
                 }
-                Format::F16 => {
-                    with_simd!(self.isa, |s| self.panels::<_, { tile::F16 }>(s, &job, rows, share))
-                }
-                Format::Pairs => with_simd!(self.isa, |s| self
-                    .panels::<_, { tile::PAIRS }>(s, &job, rows, share)),
-                Format::NarrowInteger => with_simd!(self.isa, |s| self
-                    .panels::<_, { tile::NARROW }>(s, &job, rows, share)),
-                Format::Integer => with_dot!(self.isa, |s| self
-                    .panels::<_, { tile::INTEGER }>(s, &job, rows, share)),
+                start = end;
             }
-        }
-    }
-
-    /// Runs each panel of a share on each block of rows. `first` is the job of a panel of one column
-    /// at the very start.
-    #[inline(always)]
-    unsafe fn panels<S: Simd, const FORMAT: u8>(
-        &self,
-        s: S,
-        first: &Job,
-        rows: usize,
-        (part, parts): (usize, usize),
-    ) {
-        let (count, mut start) = (self.spans.len(), 0);
-        let share =
-            if parts == 1 { 0..count } else { count * part / parts..count * (part + 1) / parts };
-        let panels = self.filter.panels[share.clone()].iter().zip(&self.spans[share]);
-        while start < rows {
-            let end = rows.min(start.saturating_add(self.block_rows));
-            for (panel, span) in panels.clone() {
-                let (column, element) = (panel.columns.start, first.out_bytes);
-                let job = &Job {
-                    offsets: &self.offsets[span.clone()],
-                    weights: first.weights.wrapping_add(panel.start),
-                    weight_step: panel.step,
-                    upcoming: if self.streams { span.len() * panel.step } else { 0 },
-                    lookahead: first.lookahead.filter(|_| column == 0),
-                    bias: first.bias.wrapping_add(column * 4),
-                    factors: first.factors.wrapping_add(column * 4),
-                    out: first.out.wrapping_add(column * element),
-                    out_bytes: panel.columns.len() * element,
-                    residual: first.residual.wrapping_add(column * 4),
-                    residual_bytes: first.residual_bytes.saturating_sub(column * 4),
-                    ..*first
-                };
-                // SAFETY: the caller has checked the whole product, of which this is a part.
-                unsafe { tile::panel::<S, FORMAT>(s, job, panel.vectors, start, end) };
-            }
-            start = end;
-        }
+        });
     }
 }
 

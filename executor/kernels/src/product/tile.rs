@@ -18,6 +18,14 @@ pub(super) enum Finish {
     Requantize(ByteRange),
 }
 
+impl Finish {
+    /// Bytes in a result.
+    #[inline(always)]
+    pub fn element(self) -> usize {
+        if matches!(self, Self::Requantize(_)) { 1 } else { 4 }
+    }
+}
+
 /// One panel's work. [`super::Product::multiply`] has checked every address that it implies.
 #[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
@@ -30,6 +38,7 @@ pub(super) struct Job<'a> {
     pub weight_step: usize,
     /// The size of this panel, if so many bytes after it are worth asking for.
     pub upcoming: usize,
+    pub near: bool,
     pub lookahead: Option<&'a Lookahead>,
     pub bias: *const u8,
     /// Slopes or scales, as `finish` needs.
@@ -44,20 +53,53 @@ pub(super) struct Job<'a> {
     pub residual_bytes: usize,
 }
 
-pub(super) const F32: u8 = Format::F32 as u8;
-pub(super) const F16: u8 = Format::F16 as u8;
-pub(super) const PAIRS: u8 = Format::Pairs as u8;
-pub(super) const INTEGER: u8 = Format::Integer as u8;
-
-pub(super) const NARROW: u8 = Format::NarrowInteger as u8;
+const F16: u8 = Format::F16 as u8;
+const PAIRS: u8 = Format::Pairs as u8;
+const INTEGER: u8 = Format::Integer as u8;
+const NARROW: u8 = Format::NarrowInteger as u8;
+const WHOLE: u8 = Format::Whole as u8;
+const WHOLE_INTEGER: u8 = Format::WholeInteger as u8;
 
 const fn is_integer(format: u8) -> bool {
-    matches!(format, INTEGER | NARROW)
+    matches!(format, INTEGER | NARROW | WHOLE_INTEGER)
+}
+
+const fn is_whole(format: u8) -> bool {
+    matches!(format, WHOLE | WHOLE_INTEGER)
+}
+
+#[inline(always)]
+fn add<S: Simd, const FORMAT: u8>(s: S, a: S::V, b: S::V) -> S::V {
+    if is_integer(FORMAT) { s.add_i32(a, b) } else { s.add(a, b) }
 }
 
 /// Whether weights take half the room that they do in a register. Only single rows use such a format.
 const fn is_narrow(format: u8) -> bool {
     matches!(format, F16 | NARROW)
+}
+
+/// Computes a job's one row.
+///
+/// # Safety
+/// The job must be valid for that row.
+#[inline(always)]
+pub(super) unsafe fn row<S: Simd, const FORMAT: u8>(s: S, job: &Job, vectors: usize) {
+    let merges = const { FORMAT == PAIRS || is_whole(FORMAT) };
+    // SAFETY: the caller's promise.
+    unsafe {
+        match vectors {
+            _ if const { FORMAT == PAIRS && !has_pairs(S::BYTES) } => 0,
+            1 => tiles::<S, FORMAT, 1, 1, 1>(s, job, 0, 1),
+            2 if merges => tiles::<S, FORMAT, 1, 2, 1>(s, job, 0, 1),
+            3 if const { is_whole(FORMAT) } => tiles::<S, FORMAT, 1, 3, 1>(s, job, 0, 1),
+            _ if const { is_whole(FORMAT) } => tiles::<S, FORMAT, 1, 4, 1>(s, job, 0, 1),
+            3 if merges => tiles::<S, FORMAT, 1, 3, 2>(s, job, 0, 1),
+            _ if merges => tiles::<S, FORMAT, 1, 4, 2>(s, job, 0, 1),
+            2 => tiles::<S, FORMAT, 1, 2, 2>(s, job, 0, 1),
+            3 => tiles::<S, FORMAT, 1, 3, 3>(s, job, 0, 1),
+            _ => tiles::<S, FORMAT, 1, 4, 4>(s, job, 0, 1),
+        };
+    }
 }
 
 /// Computes rows `first..end` in the tallest tiles that fit.
@@ -74,7 +116,7 @@ pub(super) unsafe fn panel<S: Simd, const FORMAT: u8>(
 ) {
     macro_rules! heights {
         ($vectors:literal -> $results:literal: $($rows:literal)*) => {{$(
-            if const { !is_narrow(FORMAT) || $rows == 1 } && end - first >= $rows {
+            if const { !is_narrow(FORMAT) } && end - first >= $rows {
                 // SAFETY: the caller's promise.
                 first = s.enter(#[inline(always)] move || unsafe {
                     tiles::<S, FORMAT, $rows, $vectors, $results>(s, job, first, end)
@@ -85,28 +127,49 @@ pub(super) unsafe fn panel<S: Simd, const FORMAT: u8>(
     if const { FORMAT == PAIRS } {
         if const { has_pairs(S::BYTES) } {
             match vectors {
-                1 => heights!(1 -> 1: 8 4 1),
-                2 => heights!(2 -> 1: 8 4 1),
-                3 => heights!(3 -> 2: 8 4 1),
-                _ => heights!(4 -> 2: 6 2 1),
+                1 => heights!(1 -> 1: 8 4),
+                2 => heights!(2 -> 1: 8 4),
+                3 => heights!(3 -> 2: 8 4),
+                _ => heights!(4 -> 2: 6 2),
             }
+        }
+    } else if const { is_whole(FORMAT) } {
+        match vectors {
+            1 => heights!(1 -> 1: 4),
+            2 => heights!(2 -> 1: 4),
+            3 => heights!(3 -> 1: 3),
+            _ => heights!(4 -> 1: 3),
         }
     } else if const { S::REGISTERS == 32 } {
         match vectors {
-            1 => heights!(1 -> 1: 8 4 1),
-            2 => heights!(2 -> 2: 8 4 2 1),
-            3 => heights!(3 -> 3: 8 4 2 1),
-            _ => heights!(4 -> 4: 6 4 3 2 1),
+            1 => heights!(1 -> 1: 8 4),
+            2 => heights!(2 -> 2: 8 4 2),
+            3 => heights!(3 -> 3: 8 4 2),
+            _ => heights!(4 -> 4: 6 4 3 2),
         }
     } else {
         match vectors {
-            1 => heights!(1 -> 1: 8 4 1),
-            2 => heights!(2 -> 2: 6 4 2 1),
-            3 => heights!(3 -> 3: 3 1),
-            _ => heights!(4 -> 4: 1),
+            1 => heights!(1 -> 1: 8 4),
+            2 => heights!(2 -> 2: 6 4 2),
+            3 => heights!(3 -> 3: 3),
+            _ => {}
         }
     }
-    debug_assert_eq!(first, end);
+    for index in first..end {
+        let start = job.starts.get(index).map_or(index * job.left_stride, |&start| start as usize);
+        let job = Job {
+            left: job.left.wrapping_add(start),
+            out: job.out.wrapping_add(index * job.out_stride),
+            residual: job.residual.wrapping_add(index * job.residual_stride),
+            starts: &[],
+            ..*job
+        };
+        // SAFETY: the caller's promise.
+        s.enter(
+            #[inline(always)]
+            move || unsafe { row::<S, FORMAT>(s, &job, vectors) },
+        );
+    }
 }
 
 type Sums<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>::V; VECTORS]; ROWS];
@@ -155,17 +218,14 @@ unsafe fn tiles<
             });
             asked += job.offsets.len() * if S::REGISTERS == 16 { 32 } else { 64 };
             let mut sums;
-            if const { FORMAT == PAIRS } {
-                let mut halves = [[s.zero(); VECTORS]; ROWS];
-                accumulate::<S, FORMAT, ROWS, VECTORS>(s, job, &rows, ahead, &mut halves);
+            if const { FORMAT == PAIRS || is_whole(FORMAT) } {
+                let mut parts = [[s.zero(); VECTORS]; ROWS];
+                accumulate::<S, FORMAT, ROWS, VECTORS>(s, job, &rows, ahead, &mut parts);
                 sums = begin::<S, FORMAT, ROWS, RESULTS>(s, job, first);
                 for row in 0..ROWS {
+                    let columns = merge_lanes::<S, FORMAT, VECTORS>(s, parts[row]);
                     for result in 0..RESULTS {
-                        let [even, odd] = s.unzip(
-                            halves[row][2 * result],
-                            halves[row][(2 * result + 1) % VECTORS],
-                        );
-                        sums[row][result] = s.add(s.add(even, odd), sums[row][result]);
+                        sums[row][result] = add::<S, FORMAT>(s, columns[result], sums[row][result]);
                     }
                 }
             } else {
@@ -183,6 +243,24 @@ unsafe fn tiles<
         }
     }
     first
+}
+
+/// Adds neighbouring lanes until each column has one. The columns end up in order, at the front.
+#[inline(always)]
+fn merge_lanes<S: Simd, const FORMAT: u8, const VECTORS: usize>(
+    s: S,
+    mut parts: [S::V; VECTORS],
+) -> [S::V; VECTORS] {
+    for level in 0..if is_whole(FORMAT) { S::LANES.ilog2() } else { 1 } {
+        let count = VECTORS.div_ceil(1 << level);
+        for pair in 0..VECTORS.div_ceil(2) {
+            if 2 * pair < count {
+                let [even, odd] = s.unzip(parts[2 * pair], parts[(2 * pair + 1).min(count - 1)]);
+                parts[pair] = add::<S, FORMAT>(s, even, odd);
+            }
+        }
+    }
+    parts
 }
 
 #[inline(always)]
@@ -229,6 +307,14 @@ unsafe fn begin<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usi
 const PREFETCH_DISTANCE: usize = 1536;
 
 #[inline(always)]
+fn ask_ahead<S: Simd, const FORMAT: u8, const VECTORS: usize>(weights: *const u8) {
+    let width = if is_narrow(FORMAT) { S::BYTES / 2 } else { S::BYTES };
+    for line in 0..(VECTORS * width).div_ceil(64) {
+        prefetch(weights.wrapping_add(PREFETCH_DISTANCE + 64 * line));
+    }
+}
+
+#[inline(always)]
 unsafe fn accumulate<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usize>(
     s: S,
     job: &Job,
@@ -245,26 +331,32 @@ unsafe fn accumulate<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS
             let mut partial = [[[s.zero(); VECTORS]; ROWS]; 4];
             partial[0] = *sums;
             let mut groups = offsets.chunks_exact(ways);
-            for group in &mut groups {
-                for way in 0..ways {
-                    word::<S, FORMAT, ROWS, VECTORS>(
-                        s,
-                        rows,
-                        group[way],
-                        weights,
-                        &mut partial[way],
-                    );
-                    weights = weights.wrapping_add(step);
-                }
+            macro_rules! each_group {
+                ($ask:literal) => {
+                    for group in &mut groups {
+                        for way in 0..ways {
+                            if $ask {
+                                ask_ahead::<S, FORMAT, VECTORS>(weights);
+                            }
+                            let (offset, sums) = (group[way], &mut partial[way]);
+                            word::<S, FORMAT, ROWS, VECTORS>(s, rows, offset, weights, sums);
+                            weights = weights.wrapping_add(step);
+                        }
+                    }
+                };
+            }
+            if const { ROWS == 1 } && !job.near {
+                each_group!(true)
+            } else {
+                each_group!(false)
             }
             offsets = groups.remainder();
             *sums = partial[0];
             for part in &partial[1..ways] {
                 for row in 0..ROWS {
                     for vector in 0..VECTORS {
-                        let (a, b) = (sums[row][vector], part[row][vector]);
                         sums[row][vector] =
-                            if is_integer(FORMAT) { s.add_i32(a, b) } else { s.add(a, b) };
+                            add::<S, FORMAT>(s, sums[row][vector], part[row][vector]);
                     }
                 }
             }
@@ -316,13 +408,12 @@ unsafe fn word<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usiz
             } else {
                 s.read(from)
             };
-            if const { ROWS == 1 } && (vector * width).is_multiple_of(64) {
-                prefetch(from.wrapping_add(PREFETCH_DISTANCE));
-            }
         }
         for row in 0..ROWS {
             let from = rows[row].add(offset as usize);
-            let left = if const { FORMAT == PAIRS } {
+            let left = if const { is_whole(FORMAT) } {
+                s.read(from)
+            } else if const { FORMAT == PAIRS } {
                 s.splat_i64(from.cast::<i64>().read_unaligned())
             } else {
                 s.splat_i32(from.cast::<i32>().read_unaligned())

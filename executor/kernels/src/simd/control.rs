@@ -1,4 +1,4 @@
-//! The cache and the floating-point mode.
+//! The cache, the floating-point mode, and addresses that the compiler leaves alone.
 
 use std::arch::asm;
 use std::marker::PhantomData;
@@ -28,6 +28,32 @@ prefetcher!(
     /// Asks for a line in the second-level cache.
     prefetch_far, _MM_HINT_T1, "prfm pldl2keep, [{0}]"
 );
+
+/// An address that moves in steps.
+///
+/// Left to itself, the compiler computes every address of an unrolled loop beforehand and keeps them
+/// on the stack, which for a 6x6 tile costs more than the arithmetic.
+#[derive(Clone, Copy)]
+pub(crate) struct Cursor(*mut u8);
+
+impl Cursor {
+    #[inline(always)]
+    pub fn new(start: *const u8, offset: usize) -> Self {
+        Self(start.cast_mut().wrapping_add(offset))
+    }
+
+    /// The address before the step.
+    #[inline(always)]
+    #[allow(clippy::pointers_in_nomem_asm_block)]
+    pub fn step(&mut self, bytes: usize) -> *mut u8 {
+        // SAFETY: the assembly is empty.
+        unsafe {
+            asm!("/* {0} */", inout(reg) self.0, options(pure, nomem, nostack, preserves_flags))
+        };
+        let next = self.0.wrapping_add(bytes);
+        std::mem::replace(&mut self.0, next)
+    }
+}
 
 /// Treats denormal floats as zero on this thread until dropped.
 ///

@@ -10,7 +10,7 @@ mod x86;
 use burst_view::{View, ViewMut};
 
 pub use control::FlushDenormals;
-pub(crate) use control::{prefetch, prefetch_far};
+pub(crate) use control::{Cursor, prefetch, prefetch_far};
 pub use isa::{Isa, Level};
 pub(crate) use isa::{Token, dispatch, with_dot, with_simd};
 
@@ -188,16 +188,6 @@ pub(crate) trait Simd: Copy {
             *vector = unsafe { self.read(start.add(index * stride)) };
         }
         vectors
-    }
-
-    /// Stores vectors `stride` bytes apart.
-    #[inline(always)]
-    fn store_strided<const N: usize>(self, to: ViewMut<u8>, stride: usize, vectors: [Self::V; N]) {
-        let start = to.slice(0..strided_len::<Self>(N, stride)).as_mut_ptr();
-        for index in 0..N {
-            // SAFETY: `slice` checked the bounds of the last.
-            unsafe { self.write(start.add(index * stride), vectors[index]) };
-        }
     }
 
     /// Stores as much of the vector as comes before `end`.

@@ -1,19 +1,18 @@
-//! Convolutions and matrix products as the graph states them.
+//! Convolutions as the graph states them.
 
-use burst_kernels::{Activation, Arithmetic, Batched, BatchedShape, Epilogue, Geometry, Slide};
+use burst_kernels::{Activation, Epilogue, Geometry, Slide};
 use burst_model::op::{PadMode, Span, Window};
 use burst_model::{DataType, Op};
 
 use super::Site;
-use super::elementwise::{arithmetic, map};
 use super::filter::{FilterView, Taps};
 use super::linear::{Form, Linear};
 use super::movement::{pad_sizes, pad_value};
 use super::site::ByteScale;
-use crate::plan::{Draft, Home, Layout, Reach, Recipe, Split, Work};
+use crate::plan::{Draft, Home, Layout, Work};
 
 /// The bias and the rest of what surrounds the sums of a node whose inputs are `x, filter, bias?`.
-fn epilogue(site: &Site, filter: &FilterView) -> Option<Epilogue> {
+pub(super) fn epilogue(site: &Site, filter: &FilterView) -> Option<Epilogue> {
     let (bias, columns, channels) = (site.optional(2)?, filter.columns(), filter.channels);
     if site.is_f32(0) {
         let bias = bias.map_or(Some(&[0.0][..]), |bias| bias.values().ok())?;
@@ -234,86 +233,4 @@ pub(super) fn conv_transpose(
         image.narrowed(axis + 1, span.before % span.stride, span.output)
     };
     Some(draft.reshape(&spans.iter().enumerate().fold(full, crop), dims))
-}
-
-fn swap_last(x: &Layout) -> Layout {
-    let mut order: Vec<usize> = (0..x.dims.len()).collect();
-    order.swap(x.dims.len() - 2, x.dims.len() - 1);
-    x.permuted(&order)
-}
-
-pub(super) fn matmul(
-    draft: &mut Draft,
-    site: &Site,
-    transpose_a: bool,
-    transpose_b: bool,
-) -> Option<Layout> {
-    let (a, b_dims) = (site.layout(draft, 0)?, site.input_dims(1)?);
-    let a = if transpose_a { swap_last(&a) } else { a };
-    if let Some(tensor) =
-        site.known(1).filter(|_| b_dims[..b_dims.len() - 2].iter().all(|&size| size == 1))
-        && let Some(filter) = FilterView::new(tensor, site.spec(1)?, [1, 1], !transpose_b)
-        && let Some(epilogue) = epilogue(site, &filter)
-    {
-        let dims = [&site.dims()[..site.dims().len() - 1], &[a.channels()]].concat();
-        let a = draft.reshape(&a, &dims);
-        return Some(Linear::new(Form::Matrix, filter, 1, epilogue).add_matrix(
-            draft,
-            &a,
-            site.output_spec().dtype,
-            site.dims(),
-        ));
-    }
-    (site.is_f32(0) && site.is_f32(1)).then_some(())?;
-    let b = site.layout(draft, 1)?;
-    let product = batched(draft, &a, &if transpose_b { swap_last(&b) } else { b }, site.dims())?;
-    let Some(bias) = site.layout(draft, 2) else { return Some(product) };
-    Some(map(draft, arithmetic(Arithmetic::Add), vec![product, bias], DataType::F32, site.dims()))
-}
-
-/// Multiplies float matrices that are both read in place.
-fn batched(draft: &mut Draft, a: &Layout, b: &Layout, dims: &[usize]) -> Option<Layout> {
-    let forwards = |x: &Layout| x.strides.iter().all(|&stride| stride >= 0);
-    let a = draft.unless(a, forwards(a));
-    let b = draft.unless(b, forwards(b) && b.is_dense_from(b.dims.len() - 1));
-    let (batch, &[rows, columns]) = dims.split_last_chunk()?;
-    let depth = a.channels();
-    let output = draft.temporary(DataType::F32, dims);
-    let (a, b) = (
-        a.broadcast(&[batch, &[rows, depth]].concat()),
-        b.broadcast(&[batch, &[depth, columns]].concat()),
-    );
-    let count: usize = batch.iter().product();
-    let start = |layout: &Layout, mut index: usize| {
-        let coordinates = batch.iter().zip(&layout.strides).rev().map(|(&size, &stride)| {
-            let at = index % size;
-            index /= size;
-            at * stride as usize
-        });
-        coordinates.sum()
-    };
-    let stride = |layout: &Layout, axis: usize| layout.strides[batch.len() + axis] as usize;
-    let shape = BatchedShape {
-        rows,
-        depth,
-        columns,
-        left: [stride(&a, 0), stride(&a, 1)],
-        right: stride(&b, 0),
-        out: stride(&output, 0),
-    };
-    (count <= 1 << 22).then_some(())?;
-    let starts =
-        (0..count).map(|index| [&output, &a, &b].map(|layout| start(layout, index))).collect();
-    let recipe = Recipe {
-        multiply_adds: (output.len() * depth) as u64,
-        split: if count == 1 { Split::Columns } else { Split::Rows },
-        ..Recipe::new(
-            format!("batched product, depth {depth}"),
-            Batched::new(draft.isa, shape, starts),
-            count,
-            [Reach::Whole; 3],
-        )
-    };
-    draft.push(Work::Settled(recipe), vec![output.clone()], vec![a, b]);
-    Some(output)
 }
