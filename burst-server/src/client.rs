@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use crate::burst::Mailbox;
 use crate::driver_buffer::DriverBuffer;
+use crate::heap::Trim;
 use crate::pool::Pool;
 use crate::quota::{Charge, Quota, system_refused};
 use crate::server::Shared;
@@ -60,6 +61,8 @@ pub(crate) struct Client {
     pub quotas: Quotas,
     sending: Mutex<()>,
     holdings: Mutex<Holdings>,
+    /// Last, so that all the rest is free by then.
+    _trim: Trim,
 }
 
 impl Client {
@@ -75,7 +78,8 @@ impl Client {
             request_bytes: Quota::new("bytes of stored requests", MAX_REQUEST_BYTES),
             model_bytes: Quota::new("model_bytes", limits.model_bytes),
         };
-        Self { server, socket, user, quotas, sending: Mutex::new(()), holdings: Mutex::default() }
+        let (sending, holdings) = Default::default();
+        Self { server, socket, user, quotas, sending, holdings, _trim: Trim }
     }
 
     /// A client that cannot take the message in time is hung up on.

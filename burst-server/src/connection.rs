@@ -18,6 +18,7 @@ use burst_protocol::control::{self, Answer, ClientMessage, Id, Question, ServerM
 use crate::backend::{STACK_BYTES, contain};
 use crate::client::{Client, Object, attached};
 use crate::driver_buffer::DriverBuffer;
+use crate::heap::Trim;
 use crate::quota::{Charge, system_refused};
 use crate::server::Shared;
 use crate::{Model, burst, credentials, prepare};
@@ -129,7 +130,10 @@ fn start_answering(
         (&client.quotas.questions, "burst-answer")
     };
     let (charge, client) = (quota.charge(1)?, Arc::clone(client));
+    let prepares = matches!(question, Question::Prepare(_));
     let work = move || {
+        // Only after the answer, which need not wait for it.
+        let _trim = prepares.then(|| Trim);
         let outcome = contain(|| answer(&client, id, question, descriptors)).flatten();
         drop(charge);
         if let Some(outcome) = outcome.transpose() {

@@ -31,6 +31,7 @@ mod cpu;
 mod credentials;
 mod driver_buffer;
 mod function;
+mod heap;
 mod listener;
 mod monitor;
 #[cfg(feature = "onnxruntime")]
@@ -53,6 +54,7 @@ pub use config::{Config, Limits};
 #[cfg(feature = "cpu")]
 pub use cpu::CpuBackend;
 pub use function::Function;
+pub use heap::limit_heap_reserves;
 pub use listener::{ListenError, Listener};
 #[cfg(feature = "onnxruntime")]
 pub use onnx_runtime::{OnnxRuntimeBackend, Provider};

@@ -51,6 +51,7 @@ pub fn main(args: &Args) -> Result<()> {
         cpus.pin()?;
     }
     raise_limit(Resource::Nofile);
+    burst_server::limit_heap_reserves();
     if let Some(dir) = &args.cache_dir {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(dir);
         made.with_context(|| format!("cannot make the cache directory {dir:?}"))?;

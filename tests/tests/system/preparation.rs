@@ -202,9 +202,20 @@ fn shared_weights_take_memory_once() {
     let _first = [run(), run()];
     let before = server.process.memory("RssAnon");
     let _others = [(); 12].map(|()| run());
-    // The allocator may keep some of the passing copies of the file.
-    assert!(server.process.memory("RssAnon") < before + 12 * (4 << 20) * 2 / 3);
+    assert!(server.process.memory("RssAnon") < before + (4 << 20));
     assert_eq!(server.report().prepared_models, 1);
+}
+
+#[test]
+fn memory_goes_back_to_the_system_with_the_last_client() {
+    let server = server();
+    let before = server.process.memory("RssAnon");
+    // Descending sizes are what teach glibc to keep large blocks.
+    let bursts = [1500, 1200, 1000, 700, 400]
+        .map(|size| server.prepare(&graphs::dense(size)).burst().unwrap());
+    assert!(server.process.memory("RssAnon") > before + (8 << 20));
+    drop(bursts);
+    eventually(true, || server.process.memory("RssAnon") < before + (3 << 20));
 }
 
 #[test]

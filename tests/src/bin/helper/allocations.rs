@@ -11,6 +11,7 @@ struct Counting;
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 static BY_PROCESS: AtomicU64 = AtomicU64::new(0);
+static IN_USE: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     static BY_THREAD: Cell<u64> = const { Cell::new(0) };
@@ -26,7 +27,13 @@ pub fn by_thread() -> u64 {
     BY_THREAD.get()
 }
 
-fn count() {
+/// Bytes that have been allocated and not freed.
+pub fn in_use() -> u64 {
+    IN_USE.load(Relaxed)
+}
+
+fn count(bytes: isize) {
+    IN_USE.fetch_add(bytes as u64, Relaxed);
     BY_PROCESS.fetch_add(1, Relaxed);
     BY_THREAD.set(BY_THREAD.get() + 1);
 }
@@ -34,19 +41,19 @@ fn count() {
 // SAFETY: every call goes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        count();
+        count(layout.size().cast_signed());
         // SAFETY: the caller's promises are passed on.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        count();
+        count(layout.size().cast_signed());
         // SAFETY: as above.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        count();
+        count(-layout.size().cast_signed());
         // SAFETY: as above.
         unsafe { System.dealloc(pointer, layout) }
     }

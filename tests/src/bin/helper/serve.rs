@@ -67,6 +67,7 @@ fn keep_cores(count: usize) {
 }
 
 fn test_server(mut config: Config) -> Server {
+    burst_server::limit_heap_reserves();
     // Backends panic on purpose here; any other panic should still be seen.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -83,6 +84,12 @@ fn test_server(mut config: Config) -> Server {
         Ok(())
     });
     server.add_model("allocations", allocations);
+
+    let heap = Function::new([], [TensorSpec::of::<u64>("bytes", [1])], |call| {
+        call.write::<u64>(0)?.set(0, allocations::in_use());
+        Ok(())
+    });
+    server.add_model("heap_in_use", heap);
 
     let (filtered, words) = (Once::new(), || [TensorSpec::of::<u32>("", [4])]);
     let without_system_calls = Function::new(words(), words(), move |call| {

@@ -4,20 +4,23 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use burst_client::Request;
 use burst_tests::process::Process;
 use burst_tests::server::TestServer;
 use burst_tests::{eventually, ms};
 
 const ROUNDS: u32 = 5;
-/// How far the allocator's own reserves may move between rounds.
-const HEAP_SLACK: u64 = 32 << 20;
+/// How far the bytes in use may rise after the first round, as tables reach their largest size.
+const HEAP_SLACK: u64 = 16 << 10;
+/// How far resident memory may, with the allocator's own reserves.
+const RESIDENT_SLACK: u64 = 4 << 20;
 
 /// Panics on a wrong answer, a failed call, or anything left in the server after a round.
 pub fn run(seconds: f64, clients: usize) {
     let helper = || Command::new(std::env::current_exe().unwrap());
     let server = TestServer::start(helper(), &[]);
     let baseline = server.baseline();
-    let (mut random, mut kills, mut first_heap) = (fastrand::Rng::with_seed(0), 0, None);
+    let (mut random, mut kills, mut first) = (fastrand::Rng::with_seed(0), 0, None);
     let start_client = |seed: u64| {
         Process::start(helper().arg("client").arg(&server.socket).args(["work", &seed.to_string()]))
     };
@@ -38,11 +41,17 @@ pub fn run(seconds: f64, clients: usize) {
         let kills = running.into_iter().map(&mut end_client).last().unwrap_or(0);
 
         eventually(baseline, || server.process.usage());
-        let (report, heap) = (server.report(), server.process.memory("RssAnon"));
-        let calls = report.counters.calls;
-        println!("round {round}: {calls} calls, {kills} kills, {} KiB, {baseline:?}", heap >> 10);
+        let (report, resident) = (server.report(), server.process.memory("RssAnon"));
+        let outputs = server.model("heap_in_use").execute(Request::new()).unwrap();
+        let (calls, heap) = (report.counters.calls, outputs.values::<u64>(0).unwrap()[0]);
+        println!(
+            "round {round}: {calls} calls, {kills} kills, {heap} bytes in use, {} KiB resident, {baseline:?}",
+            resident >> 10
+        );
         assert!(report.ready && report.mapped_bytes == 0 && report.prepared_models == 0);
-        assert!(heap <= *first_heap.get_or_insert(heap) + HEAP_SLACK, "the heap has grown");
+        let (first_heap, first_resident) = *first.get_or_insert((heap, resident));
+        assert!(heap <= first_heap + HEAP_SLACK, "memory has leaked");
+        assert!(resident <= first_resident + RESIDENT_SLACK, "the heap has grown");
     }
     println!("no wrong answers, and no growth");
 }
