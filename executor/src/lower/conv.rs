@@ -121,6 +121,10 @@ pub(super) fn conv(
             ..span
         }))
     })?;
+    // Threads share out rows, so for them a long signal runs downwards.
+    if dims.len() == 3 && draft.threads > 1 && groups == 1 && slides[1].output >= 64 {
+        slides.reverse();
+    }
     let mut filter =
         FilterView::new(tensor, site.spec(1)?, slides.map(|slide| slide.kernel), false)?;
     slides.iter_mut().zip(&mut filter.taps).for_each(|(slide, taps)| trim(slide, taps));

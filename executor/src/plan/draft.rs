@@ -10,10 +10,10 @@ use std::sync::Arc;
 use burst_kernels::{Block, Filter, Function, Isa, Pages};
 use burst_model::{DataType, Source, Tensor};
 
-use super::Foreign;
 use super::layout::{BufferId, Layout};
 use super::step::Recipe;
 use super::weights::Weights;
+use super::{Foreign, Program};
 use crate::lower::{Linear, Normalization};
 
 #[derive(Clone, Debug)]
@@ -56,6 +56,7 @@ pub(crate) struct Task {
 
 pub(crate) struct Draft<'a> {
     pub isa: Isa,
+    pub threads: usize,
     weights: &'a Weights,
     pages: RefCell<Pages>,
     pub buffers: Vec<Buffer>,
@@ -74,10 +75,11 @@ pub(crate) fn flip_signed(dtype: DataType, bytes: &mut [u8]) {
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(isa: Isa, weights: &'a Weights, buffers: Vec<Buffer>) -> Self {
+    pub fn new(program: &'a Program, buffers: Vec<Buffer>) -> Self {
         Self {
-            isa,
-            weights,
+            isa: program.isa,
+            threads: program.threads,
+            weights: &program.weights,
             pages: RefCell::default(),
             buffers,
             tasks: Vec::new(),

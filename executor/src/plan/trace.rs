@@ -63,7 +63,7 @@ impl<'a> Tracer<'a> {
         frames: Vec<Frame>,
         buffers: Vec<Buffer>,
     ) -> Self {
-        let draft = Draft::new(program.isa, &program.weights, buffers);
+        let draft = Draft::new(program, buffers);
         Self { program, call, draft, frames, folded_bytes: 0, outputs: Vec::new() }
     }
 

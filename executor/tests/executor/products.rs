@@ -26,6 +26,45 @@ fn dense_layers_of_every_tile_shape() {
     }
 }
 
+#[test]
+fn one_row_with_many_zeros() {
+    for (seed, (depth, columns)) in
+        (0..).zip([(64, 64), (37, 150), (301, 96), (2048, 70), (2049, 64)])
+    {
+        let mut case = Case::new(seed);
+        let x = case.input(F32, &[1, depth]);
+        let outputs = [0.0, 1.5, 9.0].map(|floor| {
+            let floor = case.scalar(floor);
+            let x = case.binary(Binary::Sub, x, floor);
+            let x = case.unary(Unary::RELU, x);
+            case.dense(x, columns)
+        });
+        case.check(&outputs);
+    }
+}
+
+#[test]
+fn zero_times_an_infinite_weight_is_not_skipped() {
+    let mut case = Case::new(0);
+    let x = case.given(Tensor::zeros(F32, &[1, 80]).unwrap());
+    let weights = case.graph.constant(Tensor::filled(F32, &[64, 80], f64::INFINITY).unwrap());
+    let y = case.op(Op::MatMul { transpose_a: false, transpose_b: true }, &[x, weights]);
+    case.check(&[y]);
+}
+
+#[test]
+fn long_signals_are_shared_between_threads() {
+    for (seed, dtype) in (0..).zip(TYPES) {
+        let mut case = Case::new(seed);
+        let x = case.input(dtype, &[2, 700, 12]);
+        let y = (0..3).fold(x, |x, _| {
+            let window = any_window(&mut case, 1);
+            case.conv(x, 20, &[5], window, 1)
+        });
+        case.check(&[y]);
+    }
+}
+
 fn any_window(case: &mut Case, axes: usize) -> Window {
     let explicit = Padding::Explicit((0..axes).map(|_| [case.below(4), case.below(4)]).collect());
     let padding =

@@ -93,6 +93,8 @@ pub struct Filter {
     pub(super) data: Option<Packed>,
     /// The sum of each column, for integers.
     pub(super) sums: Vec<i32>,
+    /// Whether leaving out a word whose left-hand float is zero is exact, and saves enough.
+    pub(super) skips_zeros: bool,
 }
 
 /// The widest panel, in vectors.
@@ -212,7 +214,7 @@ impl Filter {
             }));
         }
         let words = shape.run.div_ceil(format.per_word(isa));
-        Self { format, shape, words, panels, data: None, sums: Vec::new() }
+        Self { format, shape, words, panels, data: None, sums: Vec::new(), skips_zeros: false }
     }
 
     pub(super) fn depth(&self) -> usize {
@@ -268,16 +270,20 @@ impl Filter {
     /// Packs floats.
     pub fn floats(isa: Isa, shape: FilterShape, weights: &[f32], usage: Usage) -> Self {
         let exact = |&weight: &f32| f16::from_f32(weight).to_f32() == weight;
-        if usage == Usage::OneRow
+        let halves = usage == Usage::OneRow
             && isa.bytes > 16
             && shape.columns >= isa.lanes()
-            && weights.iter().all(exact)
-        {
-            let filter = Self::outline(isa, Format::F16, shape, usage);
-            return filter.fill(isa, weights, |weight, _| f16::from_f32(weight));
+            && weights.iter().all(exact);
+        let format = if halves { Format::F16 } else { Format::best(isa, shape, false, usage) };
+        let mut filter = Self::outline(isa, format, shape, usage);
+        filter.skips_zeros = usage == Usage::OneRow
+            && shape.columns >= 64
+            && weights.len() >= 4096
+            && weights.iter().fold(true, |all, weight| all & weight.is_finite());
+        match halves {
+            true => filter.fill(isa, weights, |weight, _| f16::from_f32(weight)),
+            false => filter.fill(isa, weights, |weight, _| weight),
         }
-        let format = Format::best(isa, shape, false, usage);
-        Self::outline(isa, format, shape, usage).fill(isa, weights, |weight, _| weight)
     }
 
     /// Packs 8-bit weights from which their zero points have been subtracted.

@@ -4,8 +4,10 @@
 #![allow(unsafe_code)]
 
 mod filter;
+mod sparse;
 mod tile;
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -154,6 +156,8 @@ pub(crate) struct Product {
     streams: bool,
     /// Whether they are so few that even a single row need not ask for them ahead.
     near: bool,
+    /// Whether a single row is worth searching for zeros, whose weights need not be read.
+    skips_zeros: bool,
     bias: Block,
     factors: Block,
     finish: Finish,
@@ -215,12 +219,17 @@ impl Product {
         let (bias, factors, finish) = Self::columns(isa, &filter, epilogue);
         // Small weights stay in the first-level cache beside a few rows. Large ones stream from
         // further away whatever happens, so the rows only have to stay in the second level.
-        let budget = if weight_reach <= 24 << 10 { 8 << 10 } else { 160 << 10 };
+        let budget = if weight_reach <= 16 << 10 { 8 << 10 } else { 160 << 10 };
         let block_rows = match filter.panels.len() {
             1 => usize::MAX,
             _ => (budget / (depth * word_bytes)).max(1).next_multiple_of(24),
         };
-        let streams = filter.bytes() >= 48 << 10;
+        let dense = offsets.iter().copied().eq((0..depth as u32).map(|word| 4 * word));
+        let skips_zeros = dense
+            && filter.skips_zeros
+            && tile::can_skip(filter.format as u8)
+            && depth <= sparse::DEEPEST;
+        let streams = filter.bytes() >= 16 << 10;
         Self {
             isa,
             out_reach: filter.shape.columns * finish.element(),
@@ -231,6 +240,7 @@ impl Product {
             weight_reach,
             block_rows,
             streams,
+            skips_zeros,
             near: weight_reach <= 12 << 10,
             bias,
             factors,
@@ -309,6 +319,7 @@ impl Product {
             weight_step: 0,
             upcoming: 0,
             near: self.near,
+            sparse: false,
             lookahead: None,
             bias: self.bias.as_ptr(),
             factors: self.factors.as_ptr(),
@@ -369,6 +380,9 @@ impl Product {
         assert!(out.len() >= self.out_reach);
         assert!(residual.1 == 0 || residual.0.len() >= residual.1 * 4 + self.isa.bytes);
         let panels = self.share(share);
+        if self.skips_zeros && self.sparse_row(&self.job(left, residual, out), left, panels) {
+            return;
+        }
         with_format!(self, |s, FORMAT| {
             let first = self.job(left, residual, out);
             for panel in panels {
@@ -376,6 +390,24 @@ impl Product {
                 unsafe { tile::row::<_, FORMAT>(s, &self.job_of(panel, &first), panel.vectors) };
             }
         });
+    }
+
+    /// Does the checked job of [`Self::one_row`] if the row has many zeros, and says whether it had.
+    #[inline(never)]
+    fn sparse_row(&self, first: &Job, left: View<u8>, panels: &[Placed]) -> bool {
+        let mut room = MaybeUninit::uninit();
+        let Some(offsets) = sparse::nonzero_words(self.isa, left, self.offsets.len(), &mut room)
+        else {
+            return false;
+        };
+        with_format!(self, |s, FORMAT| for panel in panels {
+            let job = Job { offsets, sparse: true, starts: &[], ..self.job_of(panel, first) };
+            if const { tile::can_skip(FORMAT) } {
+                // SAFETY: as in `any_rows`, since these are some of the offsets.
+                unsafe { tile::row::<_, FORMAT>(s, &job, panel.vectors) };
+            }
+        });
+        true
     }
 
     #[inline(never)]

@@ -39,6 +39,8 @@ pub(super) struct Job<'a> {
     /// The size of this panel, if so many bytes after it are worth asking for.
     pub upcoming: usize,
     pub near: bool,
+    /// Whether `offsets` lists only some words of one dense row, each of which finds its own weights.
+    pub sparse: bool,
     pub lookahead: Option<&'a Lookahead>,
     pub bias: *const u8,
     /// Slopes or scales, as `finish` needs.
@@ -68,6 +70,16 @@ const fn is_whole(format: u8) -> bool {
     matches!(format, WHOLE | WHOLE_INTEGER)
 }
 
+/// Whether a column takes several lanes.
+const fn merges(format: u8) -> bool {
+    format == PAIRS || is_whole(format)
+}
+
+/// Whether a job may be sparse.
+pub(super) const fn can_skip(format: u8) -> bool {
+    !is_integer(format) && !merges(format)
+}
+
 #[inline(always)]
 fn add<S: Simd, const FORMAT: u8>(s: S, a: S::V, b: S::V) -> S::V {
     if is_integer(FORMAT) { s.add_i32(a, b) } else { s.add(a, b) }
@@ -84,7 +96,7 @@ const fn is_narrow(format: u8) -> bool {
 /// The job must be valid for that row.
 #[inline(always)]
 pub(super) unsafe fn row<S: Simd, const FORMAT: u8>(s: S, job: &Job, vectors: usize) {
-    let merges = const { FORMAT == PAIRS || is_whole(FORMAT) };
+    let merges = const { merges(FORMAT) };
     // SAFETY: the caller's promise.
     unsafe {
         match vectors {
@@ -162,6 +174,7 @@ pub(super) unsafe fn panel<S: Simd, const FORMAT: u8>(
             out: job.out.wrapping_add(index * job.out_stride),
             residual: job.residual.wrapping_add(index * job.residual_stride),
             starts: &[],
+            sparse: false,
             ..*job
         };
         // SAFETY: the caller's promise.
@@ -218,7 +231,7 @@ unsafe fn tiles<
             });
             asked += job.offsets.len() * if S::REGISTERS == 16 { 32 } else { 64 };
             let mut sums;
-            if const { FORMAT == PAIRS || is_whole(FORMAT) } {
+            if const { merges(FORMAT) } {
                 let mut parts = [[s.zero(); VECTORS]; ROWS];
                 accumulate::<S, FORMAT, ROWS, VECTORS>(s, job, &rows, ahead, &mut parts);
                 sums = begin::<S, FORMAT, ROWS, RESULTS>(s, job, first);
@@ -307,10 +320,13 @@ unsafe fn begin<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS: usi
 const PREFETCH_DISTANCE: usize = 1536;
 
 #[inline(always)]
-fn ask_ahead<S: Simd, const FORMAT: u8, const VECTORS: usize>(weights: *const u8) {
+fn ask_ahead<S: Simd, const FORMAT: u8, const VECTORS: usize>(
+    weights: *const u8,
+    prefetch: fn(*const u8),
+) {
     let width = if is_narrow(FORMAT) { S::BYTES / 2 } else { S::BYTES };
     for line in 0..(VECTORS * width).div_ceil(64) {
-        prefetch(weights.wrapping_add(PREFETCH_DISTANCE + 64 * line));
+        prefetch(weights.wrapping_add(64 * line));
     }
 }
 
@@ -330,13 +346,35 @@ unsafe fn accumulate<S: Simd, const FORMAT: u8, const ROWS: usize, const VECTORS
             let ways = const { if ROWS * VECTORS <= 2 { 4 } else { 2 } };
             let mut partial = [[[s.zero(); VECTORS]; ROWS]; 4];
             partial[0] = *sums;
+            if const { ROWS == 1 && can_skip(FORMAT) } && job.sparse {
+                for group in offsets.chunks(ways) {
+                    for way in (0..ways).filter(|&way| way < group.len()) {
+                        let weights = weights.add(group[way] as usize / 4 * step);
+                        ask_ahead::<S, FORMAT, VECTORS>(
+                            weights.wrapping_add(job.upcoming),
+                            prefetch_far,
+                        );
+                        word::<S, FORMAT, ROWS, VECTORS>(
+                            s,
+                            rows,
+                            group[way],
+                            weights,
+                            &mut partial[way],
+                        );
+                    }
+                }
+                offsets = &[];
+            }
             let mut groups = offsets.chunks_exact(ways);
             macro_rules! each_group {
                 ($ask:literal) => {
                     for group in &mut groups {
                         for way in 0..ways {
                             if $ask {
-                                ask_ahead::<S, FORMAT, VECTORS>(weights);
+                                ask_ahead::<S, FORMAT, VECTORS>(
+                                    weights.wrapping_add(PREFETCH_DISTANCE),
+                                    prefetch,
+                                );
                             }
                             let (offset, sums) = (group[way], &mut partial[way]);
                             word::<S, FORMAT, ROWS, VECTORS>(s, rows, offset, weights, sums);
