@@ -23,6 +23,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 from chart import chart
 from corpus import Model, find_models
+from levels import hold_peers
 from loading import Load, measure_load
 from ours import Burst, CommandError, measure_peak
 from results import PeerResult, Row, load_table, speed_table
@@ -58,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--isa",
         metavar="LEVEL",
-        help="hold Burst to this instruction level; the peers are not held",
+        help="hold Burst to this instruction level, and the peers too where the CPU can",
     )
     add("--alone", action="store_true", help="time only Burst's steps, for single operations")
     add("--openvino", action="store_true", help="time OpenVINO too")
@@ -113,12 +114,13 @@ def run_round(
             result.rounds_ns.append(max(gross - idle_ns[runtime], LEAST_NET_SHARE * gross))
 
 
-def describe(runtimes: list[Runtime], level: str, rate: float | None) -> str:
+def describe(runtimes: list[Runtime], level: str, held: bool, rate: float | None) -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     versions = [f"{runtime.name} {metadata.version(runtime.package)}" for runtime in runtimes]
     pace = f"at {rate:g} Hz" if rate else "back to back"
     machine = cpu[1] if cpu else os.uname().machine
-    return f"{machine}; one thread, {pace}; Burst at {level}, {', '.join(versions)}."
+    peers = ", ".join(versions) + (" held to the same" if held else "")
+    return f"{machine}; one thread, {pace}; Burst at {level}, {peers}."
 
 
 def compare(args: argparse.Namespace, models: list[Model]) -> None:
@@ -126,6 +128,7 @@ def compare(args: argparse.Namespace, models: list[Model]) -> None:
     os.sched_setaffinity(0, {burst.server_cpu})
     if args.isa:
         os.environ["BURST_ISA"] = args.isa
+    held = bool(args.isa) and hold_peers(args.isa)
     kinds: list[type[Runtime]] = [LiteRt, OnnxRuntime]
     kinds += [OpenVino] if args.openvino else []
     suffixes = {model.path.suffix for model in models}
@@ -139,7 +142,7 @@ def compare(args: argparse.Namespace, models: list[Model]) -> None:
         run_round(burst, field, pace, args.alone)
 
     peak = measure_peak(rows[0].work.level)
-    conditions = describe(runtimes, rows[0].work.level, args.rate)
+    conditions = describe(runtimes, rows[0].work.level, held, args.rate)
     print(f"{speed_table(rows, peak)}\n\n{conditions}")
     if peak:
         floats, integers = peak.floats / 1e9, peak.integers / 1e9

@@ -134,9 +134,12 @@ impl Mapping {
     }
 
     /// Starts moving a range into this core's cache, in a state fit for `access`. Only a hint.
+    ///
+    /// It asks for the first 4 KiB at most; the hardware prefetcher follows on from there.
     #[inline]
     pub fn prefetch(&self, offset: usize, len: usize, access: Access) {
-        let (mut offset, end) = (offset & !63, offset.saturating_add(len).min(self.size()));
+        let (mut offset, end) =
+            (offset & !63, offset.saturating_add(len.min(4096)).min(self.size()));
         while offset < end {
             prefetch_line(self.map.as_ptr().wrapping_add(offset), access);
             offset += 64;

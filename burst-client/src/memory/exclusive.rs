@@ -15,9 +15,6 @@ use burst_fmq::fork::Origin;
 use super::{Hold, Memory, MemoryCache};
 use crate::{Error, Result};
 
-/// The start of each tensor is fetched ahead; the hardware prefetcher follows on from there.
-const PREFETCH_BYTES: usize = 4096;
-
 #[derive(Debug)]
 pub(crate) struct Exclusive {
     memory: Memory,
@@ -68,7 +65,7 @@ impl Exclusive {
 
     #[inline]
     pub fn prefetch(&self, offset: usize, len: usize, access: Access) {
-        self.memory.mapping().prefetch(offset, len.min(PREFETCH_BYTES), access);
+        self.memory.mapping().prefetch(offset, len, access);
     }
 
     #[inline]

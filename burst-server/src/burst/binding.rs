@@ -12,9 +12,6 @@ use burst_protocol::{Dims, Direction, Failure};
 use crate::driver_buffer::{DriverBuffer, uninitialised};
 use crate::pool::Pool;
 
-/// How much of each argument is fetched ahead; the hardware prefetcher follows on from there.
-const PREFETCH_BYTES: usize = 4096;
-
 /// One of a request's pools, pinned for as long as the binding lasts.
 pub(super) struct Source {
     /// `None` only for a driver buffer that has no storage yet.
@@ -257,11 +254,7 @@ impl Binding {
         {
             for &Operand { pool, offset, len, .. } in operands {
                 if let Some(Source { memory: Some(memory), .. }) = self.sources.get(pool as usize) {
-                    memory.mapping.prefetch(
-                        offset as usize,
-                        PREFETCH_BYTES.min(len as usize),
-                        access,
-                    );
+                    memory.mapping.prefetch(offset as usize, len as usize, access);
                 }
             }
         }

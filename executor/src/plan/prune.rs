@@ -16,6 +16,8 @@ use crate::reference::{Argument, Context, run_node};
 
 /// Kernels work on about this many channels at once, so a corridor keeps a multiple.
 const GRANULE: usize = 16;
+/// Each node of a corridor costs a pass over the channels, so its length is bounded.
+const LONGEST: usize = 16;
 
 /// `results` are read from outside.
 pub(super) fn prune_channels(graph: &mut Subgraph, results: &[ValueId]) {
@@ -70,25 +72,25 @@ impl Pruner<'_> {
             }
             _ => return None,
         };
-        let is_bytes = |spec: &TensorSpec| spec.dtype.size() == 1 && zero_point(spec).is_some();
-        let usual = |spec: &TensorSpec| is_bytes(spec) || spec.dtype == DataType::F32;
+        // Floats, or bytes with one zero point, and one scale or else one for each index of `along`.
+        let usual = |spec: &TensorSpec, along: Option<usize>| match spec.quantization {
+            None => spec.dtype == DataType::F32,
+            Some(Quantization::PerChannel { axis, .. }) if Some(axis) != along => false,
+            Some(_) => spec.dtype.size() == 1 && zero_point(spec).is_some(),
+        };
         let bias = node.input(2).is_none_or(|id| self.graph.value(id).constant.is_some());
         let own = self.sole_readers[filter.0].is_some() && !weights.is_empty();
-        (own && bias && usual(x) && usual(self.graph.spec(filter))).then_some(Layer {
-            filter,
-            outputs,
-            inputs,
-            depthwise,
-        })
+        (own && bias && usual(x, None) && usual(self.graph.spec(filter), Some(outputs)))
+            .then_some(Layer { filter, outputs, inputs, depthwise })
     }
 
     /// The corridor that starts at a node, and its last layer with that one's position.
     fn corridor(&self, position: usize) -> Option<(Vec<Link>, Layer, usize)> {
         let first = self.layer(&self.graph.nodes[position]).filter(|layer| !layer.depthwise)?;
         let mut value = self.graph.nodes[position].outputs[0];
-        let last_axis = self.graph.spec(value).shape.rank()? - 1;
+        let last_axis = self.graph.spec(value).shape.rank()?.checked_sub(1)?;
         let mut links = vec![Link { position, layer: Some(first), axis: last_axis }];
-        loop {
+        while links.len() <= LONGEST {
             let (position, mut axis) = (self.sole_readers[value.0]?, links.last()?.axis);
             let (node, spec) = (&self.graph.nodes[position], self.graph.spec(value));
             let per_channel = matches!(spec.quantization, Some(Quantization::PerChannel { .. }));
@@ -108,6 +110,7 @@ impl Pruner<'_> {
             links.push(Link { position, layer, axis });
             value = node.outputs[0];
         }
+        None
     }
 
     /// For each index along an axis of a layer's filter, whether all its weights are zero.
@@ -263,7 +266,7 @@ impl Pruner<'_> {
             }
             let shape = &mut self.graph.values[node.outputs[0].0].spec.shape;
             if let Some(mut dims) = shape.dims().map(<[_]>::to_vec) {
-                dims[link.axis] = Some(kept.len());
+                dims.get_mut(link.axis).into_iter().for_each(|size| *size = Some(kept.len()));
                 *shape = Shape::from_iter(dims);
             }
         }

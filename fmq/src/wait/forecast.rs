@@ -37,6 +37,7 @@ pub enum Step {
 #[derive(Clone, Debug)]
 pub struct Forecast {
     share: f64,
+    crowded: bool,
     /// One bit for each recent wait, set if it was prompt.
     prompt: u8,
     lengths: History<32>,
@@ -57,6 +58,7 @@ impl Forecast {
     pub fn new(share: f64) -> Self {
         Self {
             share,
+            crowded: false,
             prompt: u8::MAX,
             lengths: History::new(),
             periods: History::new(),
@@ -77,17 +79,25 @@ impl Forecast {
         }
         self.started = now;
         self.prompt_until = now + if woke_peer { PROMPT_AFTER_WAKING } else { PROMPT };
-        self.window_end = if self.prompt.count_ones() >= 2 { self.prompt_until } else { 0 };
+        self.window_end =
+            if self.prompt.count_ones() >= 2 && !self.crowded { self.prompt_until } else { 0 };
     }
 
-    /// Whether every recent wait was prompt, as when calls come back to back.
+    /// Whether every recent wait was prompt, as when calls come back to back, and there is no crowd.
     pub fn is_back_to_back(&self) -> bool {
-        self.prompt == u8::MAX
+        self.prompt == u8::MAX && !self.crowded
     }
 
-    /// This wait is not to begin by polling, though it may still poll for an event that it foresees.
-    pub fn skip_prompt_poll(&mut self) {
-        self.window_end = 0;
+    /// Says whether other threads need the cores. Then no wait begins by polling, though one may
+    /// still poll after a nap.
+    pub fn set_crowded(&mut self, crowded: bool) {
+        self.crowded = crowded;
+    }
+
+    /// What [`Self::set_crowded`] last said.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.crowded
     }
 
     /// What to do now, the event not having come.
@@ -144,6 +154,10 @@ impl Forecast {
         // Polling on at the late end is cheap: most waits are over by then.
         self.window_end = anchor + cluster.last + (width / 2).min(allowance / 2) + 3 * MIN_PADDING;
         let wake_at = (anchor + cluster.first).saturating_sub(lead + MIN_PADDING);
-        if wake_at < now + MIN_SLEEP { Step::Poll(self.window_end) } else { Step::Nap(wake_at) }
+        match wake_at < now + MIN_SLEEP {
+            true if self.crowded && now == self.started => Step::Sleep,
+            true => Step::Poll(self.window_end),
+            false => Step::Nap(wake_at),
+        }
     }
 }

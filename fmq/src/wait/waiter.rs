@@ -76,7 +76,6 @@ pub struct Waiter {
     woke_peer: bool,
     mover: Option<Mover>,
     activity: Activity,
-    crowded: bool,
     /// Settled at the next chance, not between an event and the response to it.
     unsettled: Option<Bill>,
 }
@@ -107,7 +106,6 @@ impl Waiter {
             woke_peer: false,
             mover: None,
             activity: Activity::default(),
-            crowded: false,
             unsettled: None,
         }
     }
@@ -155,7 +153,7 @@ impl Waiter {
     pub(crate) fn skip(&mut self) {
         self.glances = !std::mem::take(&mut self.woke_peer)
             && self.policy != WaitPolicy::Sleep
-            && !self.crowded;
+            && !self.forecast.is_crowded();
     }
 
     /// The rest of a wait, with `asleep` set around each sleep and `warm_up` run after each nap.
@@ -170,12 +168,10 @@ impl Waiter {
     ) -> bool {
         let started = clock::now();
         self.forecast.arrived_promptly(std::mem::take(&mut self.glanced));
+        let crowded = self.policy == WaitPolicy::Adaptive && self.budget.is_crowded(started);
+        self.forecast.set_crowded(crowded);
         self.forecast.begin(started, std::mem::take(&mut self.woke_peer));
-        self.crowded = self.policy == WaitPolicy::Adaptive && self.budget.is_crowded(started);
         let (mut now, mut may_poll) = (started, true);
-        if self.crowded {
-            self.forecast.skip_prompt_poll();
-        }
         while now < deadline.0 {
             if let Some(bill) = self.unsettled.take() {
                 self.budget.settle(bill);
@@ -186,7 +182,7 @@ impl Waiter {
                         Polled::Caught(at) => {
                             count(&self.counters.polls_paid);
                             self.forecast.arrived(at);
-                            self.glances = at - started <= UNMETERED && !self.crowded;
+                            self.glances = at - started <= UNMETERED && !crowded;
                             return true;
                         }
                         Polled::RanOut => count(&self.counters.polls_wasted),
@@ -234,16 +230,10 @@ impl Waiter {
     fn step(&mut self, bell: &Bell, started: Nanos, now: Nanos) -> Step {
         let policy = self.policy;
         match policy {
-            WaitPolicy::Adaptive
-                if bell.ringer_shares_our_cpu() && (self.crowded || !self.move_away(now)) =>
-            {
+            WaitPolicy::Adaptive if bell.ringer_shares_our_cpu() && !self.move_away(now) => {
                 Step::Sleep
             }
-            WaitPolicy::Adaptive => match self.forecast.next(now) {
-                // In a crowd, only after a nap.
-                Step::Poll(_) if self.crowded && now == started => Step::Sleep,
-                step => step,
-            },
+            WaitPolicy::Adaptive => self.forecast.next(now),
             WaitPolicy::Window(window) => match started.saturating_add(clock::nanos(window)) {
                 end if now < end => Step::Poll(end),
                 _ => Step::Sleep,

@@ -14,8 +14,15 @@ struct Outcome {
 
 /// Replays the gaps, and reports on those from `skipped` on.
 fn replay(gaps: impl IntoIterator<Item = Nanos>, skipped: usize) -> Outcome {
-    let (mut forecast, mut random) =
-        (Forecast::new(DEFAULT_POLL_SHARE), fastrand::Rng::with_seed(3));
+    replay_with(Forecast::new(DEFAULT_POLL_SHARE), gaps, skipped)
+}
+
+fn replay_with(
+    mut forecast: Forecast,
+    gaps: impl IntoIterator<Item = Nanos>,
+    skipped: usize,
+) -> Outcome {
+    let mut random = fastrand::Rng::with_seed(3);
     let (mut now, mut arrival) = (1000 * MS, 1000 * MS);
     let (mut caught, mut events, mut polled, mut elapsed) = (0, 0, 0, 0);
     for (index, gap) in gaps.into_iter().enumerate() {
@@ -121,4 +128,14 @@ fn random_arrivals_stop_the_polling() {
     let mut random = fastrand::Rng::with_seed(5);
     let gaps = (0..5000).map(|_| (-(1.0 - random.f64()).ln() * 10.0 * MS as f64) as Nanos);
     expect(replay(gaps, 10), 0.0, 0.004);
+}
+
+#[test]
+fn in_a_crowd_only_a_nap_leads_to_polling() {
+    let mut crowded = Forecast::new(DEFAULT_POLL_SHARE);
+    crowded.set_crowded(true);
+    for gap in [2 * US, 70 * US] {
+        expect(replay_with(crowded.clone(), [gap; 1000], 0), 0.0, 0.0);
+    }
+    expect(replay_with(crowded, beats(10 * MS, 5 * US, 1000), 10), 0.97, 0.02);
 }
