@@ -108,7 +108,8 @@ def run_round(
         else:
             ours = burst.bench(row.model, pace)
             row.rounds_ns.append(ours["p50_ns"])
-            row.loads.append(Load(ours["load_ns"], ours["load_resident_bytes"]))
+            sizes = ours["load_resident_bytes"], ours["load_anonymous_bytes"]
+            row.loads.append(Load(ours["load_ns"], *sizes))
         for runtime, session, result in entrants:
             gross = median_ns(session.call, pace)
             result.rounds_ns.append(max(gross - idle_ns[runtime], LEAST_NET_SHARE * gross))

@@ -14,6 +14,7 @@ from runtimes import Runtime
 class Load:
     ns: float
     resident_bytes: float
+    anonymous_bytes: float
 
 
 def measure_load(runtime: type[Runtime], model: Model) -> Load:
@@ -24,13 +25,15 @@ def measure_load(runtime: type[Runtime], model: Model) -> Load:
 def load_here(runtime: type[Runtime], model: Model) -> Load:
     """Starting the runtime itself is not counted, as starting Burst's server is not."""
     load = runtime().loader(model)
-    resident, start = resident_bytes(), time.monotonic_ns()
+    before, start = resident_bytes(), time.monotonic_ns()
     session = load()
-    cost = Load(time.monotonic_ns() - start, resident_bytes() - resident)
+    ns = time.monotonic_ns() - start
+    cost = Load(ns, *(now - then for now, then in zip(resident_bytes(), before, strict=True)))
     del session
     return cost
 
 
-def resident_bytes() -> int:
+def resident_bytes() -> list[int]:
+    """All, and the anonymous part."""
     totals = Path("/proc/self/smaps_rollup").read_text()
-    return 1024 * int(totals.partition("\nRss:")[2].split()[0])
+    return [1024 * int(totals.partition(f"\n{f}:")[2].split()[0]) for f in ("Rss", "Anonymous")]

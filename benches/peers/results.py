@@ -63,10 +63,12 @@ def speed_table(rows: list[Row], peak: Peak | None) -> str:
 
 def load_table(rows: list[Row]) -> str:
     lines = [["Model", "Peer", "Peer load", "Burst load", "Peer resident", "Burst resident"]]
+    lines[0] += ["Peer anonymous", "Burst anonymous"]
     for row in rows:
         if theirs := row.peer.load:
             times = theirs.ns, median(load.ns for load in row.loads)
-            sizes = theirs.resident_bytes, median(load.resident_bytes for load in row.loads)
+            sizes = [theirs.resident_bytes, median(load.resident_bytes for load in row.loads)]
+            sizes += [theirs.anonymous_bytes, median(load.anonymous_bytes for load in row.loads)]
             cells = [*map(duration, times), *(f"{size / 2**20:.1f} MiB" for size in sizes)]
             lines.append([row.model.name, row.peer.name, *cells])
     return markdown(lines)

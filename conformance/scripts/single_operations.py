@@ -125,7 +125,10 @@ LITE: dict[str, tuple[Shapes, LiteLayer]] = {
     "hard_swish": (IMAGES, unary("HARD_SWISH")),
     "gelu": (IMAGES, unary("GELU", options("Gelu"))),
     "prelu": (IMAGES, lambda g, d, x: g.add("PRELU", [x, d.normal(x.shape[3])])),
-    "add": (IMAGES, lambda g, d, x: g.add("ADD", [x, second_input(g, d, *x.shape)], options("Add"))),
+    "add": (
+        IMAGES,
+        lambda g, d, x: g.add("ADD", [x, second_input(g, d, *x.shape)], options("Add")),
+    ),
     "mul_channels": (
         IMAGES,
         lambda g, d, x: g.add("MUL", [x, second_input(g, d, x.shape[3])], options("Mul")),

@@ -184,7 +184,7 @@ fn heading(args: &Args, model: &Path, workload: &Workload) -> String {
 struct Loading {
     process: Option<u32>,
     since: Nanos,
-    resident: Option<u64>,
+    resident: Option<[u64; 2]>,
 }
 
 impl Loading {
@@ -201,13 +201,15 @@ impl Loading {
     fn end(self) -> Load {
         let load_ns = clock::now() - self.since;
         let both = resident_bytes(self.process).zip(self.resident);
-        Load { load_ns, load_resident_bytes: both.map(|(now, then)| now.saturating_sub(then)) }
+        let growth = |kind: usize| both.map(|(now, then)| now[kind].saturating_sub(then[kind]));
+        Load { load_ns, load_resident_bytes: growth(0), load_anonymous_bytes: growth(1) }
     }
 }
 
-/// From `smaps_rollup`, which counts pages; `statm` only estimates.
-fn resident_bytes(process: Option<u32>) -> Option<u64> {
+/// All, and the anonymous part. From `smaps_rollup`, which counts pages; `statm` only estimates.
+fn resident_bytes(process: Option<u32>) -> Option<[u64; 2]> {
     let totals = fs::read_to_string(format!("/proc/{}/smaps_rollup", process?)).ok()?;
-    let kibibytes: u64 = totals.split_once("\nRss:")?.1.split_whitespace().next()?.parse().ok()?;
-    Some(kibibytes << 10)
+    let kibibytes =
+        |field| totals.split_once(field)?.1.split_whitespace().next()?.parse::<u64>().ok();
+    Some([kibibytes("\nRss:")? << 10, kibibytes("\nAnonymous:")? << 10])
 }

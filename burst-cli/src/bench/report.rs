@@ -18,6 +18,8 @@ pub struct Load {
     pub load_ns: Nanos,
     /// The growth of the process that holds the model, if we can see it.
     pub load_resident_bytes: Option<u64>,
+    /// The part of that which is neither shared memory nor a file, such as the program's own code.
+    pub load_anonymous_bytes: Option<u64>,
 }
 
 #[derive(Serialize)]

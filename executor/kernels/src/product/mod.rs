@@ -293,10 +293,11 @@ impl Product {
     #[inline(always)]
     pub(crate) fn multiply(&self, matrices: &Matrices) {
         match *matrices {
-            Matrices { rows: 1, left, starts: None, right: None, residual, out, share, .. } => {
+            Matrices { rows: 1, left, starts, right: None, residual, out, share, .. } => {
+                let start = starts.map_or(0, |starts| starts.0[0] as usize);
                 let residual =
                     residual.map_or((left.data, 0), |(row, columns)| (row.data, columns));
-                self.one_row(left.data, residual, out.data, share);
+                self.one_row(left.data.skip(start), residual, out.data, share);
             }
             _ => self.any_rows(matrices),
         }
