@@ -5,7 +5,7 @@ times them, and `burst-conformance` checks them.
 """
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import onnx_graph
@@ -18,7 +18,7 @@ IMAGES = {"small": (1, 8, 8, 16), "large": (1, 56, 56, 64), "awkward": (1, 29, 3
 SEQUENCES = {"small": (2, 8, 32), "large": (8, 128, 256), "awkward": (3, 37, 53)}
 VECTORS = {"small": (1, 64), "large": (1, 2048), "awkward": (1, 1001), "batch": (24, 768)}
 
-Shapes = dict[str, tuple[int, ...]]
+Shapes = Mapping[str, tuple[int, ...]]
 LiteLayer = Callable[[Graph, Dice, Tensor], Tensor]
 OnnxLayer = Callable[[onnx_graph.Graph, Dice, onnx_graph.Value], onnx_graph.Value]
 
