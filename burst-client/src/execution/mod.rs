@@ -285,14 +285,37 @@ impl Execution {
         self.call(deadline)
     }
 
+    /// As [`Self::submit_until`], but returns true if the call has succeeded within a moment.
+    ///
+    /// This is the first step of [`Self::run_until`], for a caller that waits in its own way. It
+    /// polls for a few microseconds at most, and only if the last answer came that soon.
+    #[inline]
+    pub fn submit_and_glance(&mut self, deadline: impl Into<Deadline>) -> Result<bool> {
+        self.start_with(Some(deadline.into()), Channel::send_run_and_glance).inspect(|&done| {
+            if done {
+                self.prefetch();
+                self.succeed();
+            }
+        })
+    }
+
     fn start(&mut self, deadline: Option<Deadline>) -> Result<()> {
+        self.start_with(deadline, Channel::send_run)
+    }
+
+    #[inline(always)]
+    fn start_with<T>(
+        &mut self,
+        deadline: Option<Deadline>,
+        send: impl FnOnce(&mut Channel, wire::ExecutionId, Deadline, &mut Ticket) -> Result<T>,
+    ) -> Result<T> {
         self.check_not_in_flight()?;
         self.result = None;
         let channel = &mut self.burst.lock()?.channel;
         if channel.epoch != self.defined.epoch {
             return Err(Error::ServerDied);
         }
-        channel.send_run(self.defined.id(self.sides), self.burst.admit(deadline)?, &mut self.ticket)
+        send(channel, self.defined.id(self.sides), self.burst.admit(deadline)?, &mut self.ticket)
     }
 
     #[inline]
@@ -313,8 +336,14 @@ impl Execution {
         for (ports, access) in
             [(&self.layout.outputs, Access::ReadOnly), (&self.layout.inputs, Access::ReadWrite)]
         {
-            for port in own_ports(ports).filter(|port| !port.takes_turns) {
-                self.memory.prefetch(port.offset(self.sides), port.len, access);
+            for port in ports.iter().filter(|port| !port.takes_turns) {
+                match &port.binding {
+                    None => self.memory.prefetch(port.offset(self.sides), port.len, access),
+                    Some(Binding::Region(it)) => {
+                        it.memory.mapping().prefetch(it.offset, it.len, access)
+                    }
+                    Some(_) => {}
+                }
             }
         }
     }
