@@ -147,6 +147,11 @@ impl Burst {
         Pending::start(Lease::of(self), request)
     }
 
+    /// As [`Self::submit`] for each request, but wakes a sleeping server once, after the last.
+    pub fn submit_all<'a>(&self, requests: Vec<Request<'a>>) -> Result<Vec<Result<Pending<'a>>>> {
+        Pending::start_all(self, requests)
+    }
+
     /// A reusable execution with a buffer for every input and output.
     pub fn execution(&self) -> Result<Execution> {
         self.execution_builder().build()

@@ -143,6 +143,15 @@ impl Channel {
         self.unanswered.is_empty()
     }
 
+    /// Calls are sent without waking the server, until [`Self::unmute`].
+    pub fn mute(&mut self) {
+        self.requests.mute();
+    }
+
+    pub fn unmute(&mut self) {
+        self.results.waiter().expect_slow_peer(self.requests.unmute().sleeper);
+    }
+
     /// Sends one call of a reusable request.
     #[inline]
     pub fn send_run(

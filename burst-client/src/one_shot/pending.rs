@@ -8,7 +8,7 @@ use burst_fmq::Deadline;
 use super::{Request, Workspace, recycle, send};
 use crate::channel::TO_THE_END;
 use crate::model::Lease;
-use crate::{Error, Outputs, Result};
+use crate::{Burst, Error, Outputs, Result};
 
 /// A call that has been sent. Poll it, wait for it or await it; dropping it abandons the call.
 #[must_use]
@@ -24,6 +24,20 @@ impl<'a> Pending<'a> {
         let workspace =
             send(lease.burst(), &mut *lease.burst().lock_live(request.deadline)?, &mut request)?;
         Ok(Self { request, workspace: Some(workspace), lease })
+    }
+
+    pub(crate) fn start_all(
+        burst: &Burst,
+        requests: Vec<Request<'a>>,
+    ) -> Result<Vec<Result<Self>>> {
+        let line = &mut *burst.lock_live(requests.iter().filter_map(|it| it.deadline).min())?;
+        line.channel.mute();
+        let sent = Vec::from_iter(requests.into_iter().map(|mut request| {
+            let workspace = Some(send(burst, line, &mut request)?);
+            Ok(Self { request, workspace, lease: Lease::of(burst) })
+        }));
+        line.channel.unmute();
+        Ok(sent)
     }
 
     /// The results, if the reply has come. It never blocks, and may be tried again after [`Error::Busy`].

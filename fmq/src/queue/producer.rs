@@ -17,6 +17,7 @@ use crate::{Access, Deadline, Error, SetupError};
 pub struct Producer<T> {
     end: End,
     doorbell: Option<OwnedFd>,
+    muted: bool,
     elements: PhantomData<T>,
 }
 
@@ -33,7 +34,7 @@ impl<T: Plain> Producer<T> {
 
     fn new(mut end: End) -> Self {
         end.limit = end.capacity as u64;
-        Self { end, doorbell: None, elements: PhantomData }
+        Self { end, doorbell: None, muted: false, elements: PhantomData }
     }
 
     /// How many elements the queue holds.
@@ -54,6 +55,21 @@ impl<T: Plain> Producer<T> {
     /// Sets the socket to which a byte goes when [`Consumer::arm`](super::Consumer::arm) asks for one.
     pub fn set_doorbell(&mut self, socket: OwnedFd) {
         self.doorbell = Some(socket);
+    }
+
+    /// Makes commits leave a sleeping consumer asleep, until [`Self::unmute`].
+    pub fn mute(&mut self) {
+        self.muted = true;
+    }
+
+    /// Wakes the consumer once for all that was written since [`Self::mute`].
+    pub fn unmute(&mut self) -> Rung {
+        let rings = std::mem::take(&mut self.muted) && !self.end.link.is_inherited();
+        let rung = if rings { self.end.link.theirs().bell.ring() } else { Rung::default() };
+        if rung.watcher {
+            signal(self.doorbell.as_ref());
+        }
+        rung
     }
 
     /// Tells an adaptive consumer not to poll, because the cores are needed for others like it.
@@ -135,12 +151,16 @@ impl<T: Plain> Writing<'_, T> {
     /// Publishes what was written, all at once, and wakes the consumer if it sleeps.
     #[inline(always)]
     pub fn commit(self) -> Rung {
-        let Producer { end, doorbell, .. } = self.producer;
+        let Producer { end, doorbell, muted, .. } = self.producer;
         let stamp = Layout::<T>::stamp(end.index(0));
         end.advance(self.written);
         // Release: pairs with the Acquire in `Consumer::look`.
         end.link.region.stamp(stamp).store(end.position, Release);
-        let rung = if self.written > 0 { end.link.theirs().bell.ring() } else { Rung::default() };
+        let rung = if self.written > 0 && !*muted {
+            end.link.theirs().bell.ring()
+        } else {
+            Rung::default()
+        };
         // The consumer polls no further than the next batch's cell, so we can own the one after it.
         let ahead = end.index((2 * Layout::<T>::PER_CELL).min(end.slack()));
         end.link.region.prefetch(Layout::<T>::stamp(ahead), Access::ReadWrite);

@@ -34,6 +34,18 @@ fn calls_run_in_order_and_can_be_collected_in_any() {
 }
 
 #[test]
+fn calls_submitted_together_wake_a_sleeping_server_and_fail_alone() {
+    let server = server();
+    let (burst, gate) = (server.burst("gated_sum"), Gate::new(Order::Pass));
+    thread::sleep(ms(20));
+    let requests = vec![gate.request(&[1; 4]), Request::new(), gate.request(&[2; 4])];
+    let outcomes = burst.submit_all(requests).unwrap().into_iter().map(|pending| {
+        pending.ok().map(|mut pending| pending.wait().unwrap().values::<u32>("y").unwrap()[0])
+    });
+    assert_eq!(Vec::from_iter(outcomes), [Some(1), None, Some(3)]);
+}
+
+#[test]
 fn a_full_ring_is_an_error_of_its_own_that_passes() {
     let server = server();
     let burst = server.model("gated").burst_with(&rings_of(2, 1)).unwrap();
