@@ -8,9 +8,9 @@ use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::response::Response;
 use burst_client::Deadline;
 
-use crate::body::{self, Share};
+use crate::body;
 use crate::error::{Error, JSON, Result};
-use crate::model::Model;
+use crate::model::{Model, within};
 use crate::protocol::{self, Inference, Step};
 use crate::routes::Shared;
 use crate::sequence::Sequence;
@@ -21,32 +21,23 @@ const BINARY: HeaderValue = HeaderValue::from_static("application/octet-stream")
 /// Parsing or printing more than this would hold up other connections for about 100 us.
 const MAX_INLINE_BYTES: usize = 16 << 10;
 
-/// A request that has been read, and given a place in its model's queue.
-struct Admitted {
-    model: Arc<Model>,
-    body: Vec<u8>,
-    json_len: Option<usize>,
-    arrival: Deadline,
-    _shares: [Share; 2],
-}
-
-pub async fn infer(shared: Arc<Shared>, name: &str, request: Request) -> Result<Response> {
+pub async fn infer(shared: &Arc<Shared>, name: &str, request: Request) -> Result<Response> {
     let (arrival, config) = (Deadline::after(Duration::ZERO), &shared.config);
-    let (head, body) = request.into_parts();
-    let reading = tokio::time::timeout(config.timeout, body::read(body, &shared.buffered, config));
+    let (json_len, body) = (json_len(request.headers()), request.into_body());
+    let reading =
+        within(after(arrival, config.timeout), body::read(body, &shared.buffered, config));
     let late = |_| Error::new(StatusCode::REQUEST_TIMEOUT, "the body did not come in time");
-    let (body, bytes) = reading.await.map_err(late)??;
-    let (model, json_len) = (shared.catalog.snapshot()?.model(name)?, json_len(&head.headers)?);
-    let place = model.queue.take_one_within(config.max_queue).ok_or_else(|| {
+    let (body, _bytes) = reading.await.map_err(late)??;
+    let (model, json_len) = (shared.catalog.snapshot()?.model(name)?, json_len?);
+    let _place = model.queue.take_one_within(config.max_queue).ok_or_else(|| {
         let message = format!("the model's queue is at the limit of {}", config.max_queue);
         Error::new(StatusCode::TOO_MANY_REQUESTS, message)
     })?;
-    // In a task of its own, so that a caller who hangs up frees no place that is still being used.
-    tokio::spawn(answer(
-        shared,
-        Admitted { model, body, json_len, arrival, _shares: [bytes, place] },
-    ))
-    .await?
+    answer(shared, model, body, json_len, arrival).await
+}
+
+fn after(moment: Deadline, time: Duration) -> Deadline {
+    Deadline(moment.0.saturating_add(time.as_nanos().try_into().unwrap_or(u64::MAX)))
 }
 
 fn json_len(headers: &HeaderMap) -> Result<Option<usize>> {
@@ -63,21 +54,25 @@ fn json_len(headers: &HeaderMap) -> Result<Option<usize>> {
     headers.get(JSON_LENGTH).map(parse).transpose()
 }
 
-async fn answer(shared: Arc<Shared>, admitted: Admitted) -> Result<Response> {
-    let Admitted { model, body, json_len, arrival, _shares } = admitted;
-    let (reader, size) = (Arc::clone(&shared), cost(body.len(), json_len));
+async fn answer(
+    shared: &Arc<Shared>,
+    model: Arc<Model>,
+    body: Vec<u8>,
+    json_len: Option<usize>,
+    arrival: Deadline,
+) -> Result<Response> {
+    let (reader, size) = (Arc::clone(shared), cost(body.len(), json_len));
     let (model, inference, sequence) =
         offload(size, move || understand(&reader, model, &body, json_len)).await?;
     let Inference { inputs, wanted, timeout } = inference;
-    let timeout = timeout.unwrap_or(Duration::MAX).min(shared.config.timeout);
-    let deadline =
-        Deadline(arrival.0.saturating_add(timeout.as_nanos().try_into().unwrap_or(u64::MAX)));
+    let deadline = after(arrival, timeout.unwrap_or(Duration::MAX).min(shared.config.timeout));
 
     let outputs = match &sequence {
-        Some((sequence, step)) => shared.sequences.run(sequence, step, &inputs, deadline).await?,
-        None => model.run(&inputs, deadline).await?,
+        Some((sequence, step)) => {
+            Box::pin(shared.sequences.run(sequence, step, &inputs, deadline)).await?
+        }
+        None => model.run(inputs, deadline).await?,
     };
-    drop(inputs);
 
     let tensors = outputs.into_tensors();
     let size = tensors.iter().map(|tensor| tensor.bytes().len()).sum();
@@ -103,7 +98,8 @@ fn understand(
     body: &[u8],
     json_len: Option<usize>,
 ) -> Result<Understood> {
-    let parsed = protocol::parse(body, json_len)?;
+    let body = protocol::Body::split(body, json_len)?;
+    let parsed = body.parse()?;
     let (sequences, step) = (&shared.sequences, parsed.step()?);
     if step.is_none() && model.interface.stateful {
         return Err(Error::invalid(

@@ -116,20 +116,21 @@ async fn serve(
     stop: Stopper,
 ) -> io::Result<()> {
     let (listener, config) = (TcpListener::from_std(listener)?, shared.config);
-    let (service, graceful) = (routes::router(Arc::clone(&shared)), GracefulShutdown::new());
+    let (service, graceful) = (routes::service(Arc::clone(&shared)), GracefulShutdown::new());
     let refusal = format!("connections are at the limit of {}", config.max_connections);
     let refusal = Router::new().fallback(async || Error::unavailable(refusal));
     let refusals = Meter::default();
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new())
+    // A request then runs to its end, so a caller who hangs up frees no place that is still in use.
+    http.half_close(true)
+        .timer(TokioTimer::new())
         .header_read_timeout(config.idle_timeout.min(FOR_EVER))
         .max_buf_size(MAX_READ_BUFFER_BYTES);
 
     while let Some(stream) = accept(&listener, &stop).await {
         let stream = TokioIo::new(stream);
         if let Some(place) = shared.connections.take_one_within(config.max_connections) {
-            let service = TowerToHyperService::new(service.clone());
-            let connection = graceful.watch(http.serve_connection(stream, service));
+            let connection = graceful.watch(http.serve_connection(stream, service.clone()));
             tokio::spawn(async move { (connection.await, drop(place)) });
         } else if let Some(place) = refusals.take_one_within(MAX_REFUSALS) {
             let service = TowerToHyperService::new(refusal.clone());

@@ -1,14 +1,19 @@
 //! The paths, and the answers that need no call.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::Router;
+use axum::body::Body;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
+use hyper::body::Incoming;
+use hyper::service::{Service, service_fn};
+use hyper_util::service::TowerToHyperService;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
@@ -32,7 +37,36 @@ pub struct Shared {
 
 type Name = Result<Path<String>, PathRejection>;
 
-pub fn router(shared: Arc<Shared>) -> Router {
+/// Answers a request. An inference whose path needs no decoding goes past the router, whose
+/// allocations would cost it more than a quick model does.
+pub fn service(
+    shared: Arc<Shared>,
+) -> impl Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send> + Clone
+{
+    let router = TowerToHyperService::new(router(Arc::clone(&shared)));
+    service_fn(move |request: Request<Incoming>| {
+        let routed = match plain_name(request.uri()) {
+            Some(_) if request.method() == Method::POST => Ok((Arc::clone(&shared), request)),
+            _ => Err(router.call(request)),
+        };
+        async move {
+            let (shared, request) = match routed {
+                Ok(direct) => direct,
+                Err(answer) => return answer.await,
+            };
+            let uri = request.uri().clone();
+            let name = plain_name(&uri).unwrap_or_default();
+            Ok(count(&shared, infer::infer(&shared, name, request.map(Body::new)).await))
+        }
+    })
+}
+
+fn plain_name(uri: &Uri) -> Option<&str> {
+    let name = uri.path().strip_prefix("/v2/models/")?.strip_suffix("/infer")?;
+    Some(name).filter(|name| !name.is_empty() && !name.contains(['/', '%']))
+}
+
+fn router(shared: Arc<Shared>) -> Router {
     Router::new()
         .route("/v2", get(server_metadata))
         .route("/v2/health/live", get(async || ok(json!({ "live": true }))))
@@ -77,10 +111,15 @@ async fn model_ready(State(shared): State<Arc<Shared>>, name: Name) -> Result<Re
 }
 
 async fn inference(State(shared): State<Arc<Shared>>, name: Name, request: Request) -> Response {
-    let response = match name {
-        Ok(name) => infer::infer(Arc::clone(&shared), &name, request).await.into_response(),
-        Err(rejection) => Error::invalid(rejection).into_response(),
+    let outcome = match name {
+        Ok(name) => infer::infer(&shared, &name, request).await,
+        Err(rejection) => Err(Error::invalid(rejection)),
     };
+    count(&shared, outcome)
+}
+
+fn count(shared: &Shared, inference: Result<Response>) -> Response {
+    let response = inference.into_response();
     *shared.inferences.lock().entry(response.status().as_u16()).or_default() += 1;
     response
 }

@@ -3,8 +3,6 @@
 //! JSON has no infinities or NaN. They travel as the strings that protobuf's JSON mapping uses,
 //! which numpy, and so `tritonclient`, turns back into numbers.
 
-use std::str::FromStr;
-
 use burst_client::{DataType, Tensor, f16};
 use bytemuck::Pod;
 use serde::{Serialize, Serializer};
@@ -29,34 +27,64 @@ macro_rules! for_type {
     };
 }
 
-/// Fills a tensor from a flat or nested array that is known to be well-formed JSON.
+/// Fills a tensor from a flat or nested array, of which only the balance of brackets is known.
 pub fn parse(array: &str, tensor: &mut Tensor) -> Result<(), String> {
     fn fill<T: Scalar>(array: &str, tensor: &mut Tensor) -> Result<(), String> {
         let dtype = super::datatype(tensor.dtype());
-        let (elements, mut words) =
-            (bytemuck::cast_slice_mut::<_, T>(tensor.bytes_mut()), words(array));
-        let count = elements.len();
-        for (index, element) in elements.iter_mut().enumerate() {
-            let word =
-                words.next().ok_or_else(|| format!("it has {index} elements, not {count}"))?;
-            *element =
-                T::parse(word).ok_or_else(|| format!("element {index} is not {dtype}: {word}"))?;
+        let elements = bytemuck::cast_slice_mut::<_, T>(tensor.bytes_mut());
+        let (count, mut index, mut rest, mut last) = (elements.len(), 0, array.as_bytes(), b',');
+        while let Some(&byte) = rest.first() {
+            let mut len = 1;
+            // `last` is the last bracket or comma; a scalar counts as a closed array.
+            last = match (byte, last) {
+                (b' ' | b'\t' | b'\n' | b'\r', _) => last,
+                (b',', b']') | (b'[', b'[' | b',') | (b']', b'[' | b']') => byte,
+                (b',' | b'[' | b']', _) | (_, b']') => {
+                    return Err(format!("its array is malformed after {index} elements"));
+                }
+                _ => {
+                    let too_many = || format!("it has more than {count} elements");
+                    let wrong = || {
+                        let word = String::from_utf8_lossy(word(rest));
+                        format!("element {index} is not {dtype}: {word}")
+                    };
+                    let element = elements.get_mut(index).ok_or_else(too_many)?;
+                    let is_whole = |(_, len): &(T, usize)| rest.get(*len).is_none_or(is_gap);
+                    (*element, len) = T::parse(rest).filter(is_whole).ok_or_else(wrong)?;
+                    index += 1;
+                    b']'
+                }
+            };
+            rest = &rest[len..];
         }
-        words.next().map_or(Ok(()), |_| Err(format!("it has more than {count} elements")))
+        if index < count { Err(format!("it has {index} elements, not {count}")) } else { Ok(()) }
     }
     for_type!(tensor.dtype(), fill::<_>(array, tensor))
 }
 
-/// What lies between brackets, commas and white space. Any part of an object or of another string
-/// keeps a brace or a quote, and so is no scalar.
-fn words(array: &str) -> impl Iterator<Item = &str> {
-    let is_gap = |byte: &u8| matches!(byte, b',' | b'[' | b']' | ..=b' ');
-    let (bytes, mut end) = (array.as_bytes(), 0);
-    std::iter::from_fn(move || {
-        let start = end + bytes[end..].iter().position(|byte| !is_gap(byte))?;
-        end = bytes[start..].iter().position(is_gap).map_or(bytes.len(), |len| start + len);
-        array.get(start..end)
-    })
+fn is_gap(byte: &u8) -> bool {
+    matches!(byte, b',' | b'[' | b']' | ..=b' ')
+}
+
+fn word(text: &[u8]) -> &[u8] {
+    &text[..text.iter().position(is_gap).unwrap_or(text.len())]
+}
+
+/// The value of whichever name the text starts with, and that name's length.
+fn named<T: Copy>(text: &[u8], names: &[(&str, T)]) -> Option<(T, usize)> {
+    let found = names.iter().find(|(name, _)| text.starts_with(name.as_bytes()));
+    found.map(|&(name, value)| (value, name.len()))
+}
+
+/// The whole number that the text starts with, and its length.
+#[inline]
+fn integer(text: &[u8]) -> Option<(i128, usize)> {
+    let sign = usize::from(text.first() == Some(&b'-'));
+    let (mut size, mut len) = (0u64, sign);
+    while let Some(digit) = text.get(len).filter(|byte| byte.is_ascii_digit()) {
+        (size, len) = (size.checked_mul(10)?.checked_add((digit - b'0').into())?, len + 1);
+    }
+    (len > sign).then_some((if sign == 0 { size.into() } else { -i128::from(size) }, len))
 }
 
 /// Serialises as a flat array.
@@ -73,15 +101,17 @@ impl Serialize for Elements<'_> {
 }
 
 trait Scalar: Pod {
-    fn parse(word: &str) -> Option<Self>;
+    /// The value that the text starts with, and its length.
+    fn parse(text: &[u8]) -> Option<(Self, usize)>;
     fn shown(self) -> impl Serialize;
 }
 
 macro_rules! integers {
     ($($integer:ty),*) => {$(
         impl Scalar for $integer {
-            fn parse(word: &str) -> Option<Self> {
-                word.parse().ok()
+            #[inline]
+            fn parse(text: &[u8]) -> Option<(Self, usize)> {
+                integer(text).and_then(|(number, len)| Some((number.try_into().ok()?, len)))
             }
 
             fn shown(self) -> impl Serialize {
@@ -101,15 +131,18 @@ enum Float<T> {
 }
 
 macro_rules! floats {
-    ($($float:ty as $printed:ty),*) => {$(
+    ($($float:ty as $printed:ty: $narrow:path),*) => {$(
         impl Scalar for $float {
             #[inline]
-            fn parse(word: &str) -> Option<Self> {
-                match word {
-                    "\"NaN\"" => Some(Self::NAN),
-                    "\"Infinity\"" => Some(Self::INFINITY),
-                    "\"-Infinity\"" => Some(Self::NEG_INFINITY),
-                    _ => Self::from_str(word).ok().filter(|number| number.is_finite()),
+            fn parse(text: &[u8]) -> Option<(Self, usize)> {
+                match fast_float2::parse_partial::<$printed, _>(text) {
+                    Ok((number, len)) => Some(($narrow(number), len))
+                        .filter(|(number, _): &(Self, _)| number.is_finite()),
+                    Err(_) => named(text, &[
+                        ("\"NaN\"", Self::NAN),
+                        ("\"Infinity\"", Self::INFINITY),
+                        ("\"-Infinity\"", Self::NEG_INFINITY),
+                    ]),
                 }
             }
 
@@ -125,12 +158,12 @@ macro_rules! floats {
     )*};
 }
 
-floats!(f16 as f32, f32 as f32, f64 as f64);
+floats!(f16 as f32: f16::from_f32, f32 as f32: f32::from, f64 as f64: f64::from);
 
 /// A boolean's byte.
 impl Scalar for [u8; 1] {
-    fn parse(word: &str) -> Option<Self> {
-        word.parse::<bool>().ok().map(|truth| [truth.into()])
+    fn parse(text: &[u8]) -> Option<(Self, usize)> {
+        named(text, &[("false", [0]), ("true", [1])])
     }
 
     fn shown(self) -> impl Serialize {

@@ -3,11 +3,12 @@
 mod elements;
 mod request;
 mod response;
+mod skeleton;
 
 use std::collections::HashMap;
 
 use burst_client::{DataType, Signature, TensorSpec};
-pub use request::{Inference, SequenceId, Step, parse};
+pub use request::{Body, Inference, SequenceId, Step};
 pub use response::{Wanted, print};
 use serde_json::{Value, json};
 

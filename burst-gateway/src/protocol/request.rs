@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
+use super::skeleton::Skeleton;
 use super::{Interface, Side, Wanted, datatype, elements};
 use crate::error::{Error, Result};
 
@@ -51,6 +52,8 @@ struct Input<'a> {
     parameters: Option<TensorParameters>,
     #[serde(borrow)]
     data: Option<&'a RawValue>,
+    #[serde(skip)]
+    elements: Option<&'a str>,
 }
 
 #[derive(Deserialize)]
@@ -91,15 +94,34 @@ pub struct Inference {
     pub timeout: Option<Duration>,
 }
 
-/// Parses a body, of which the first `json_len` bytes are JSON and the rest tensors.
-pub fn parse(body: &[u8], json_len: Option<usize>) -> Result<Parsed<'_>> {
-    let (json, binary) =
-        body.split_at_checked(json_len.unwrap_or(body.len())).ok_or_else(|| {
-            Error::invalid("Inference-Header-Content-Length is more than the body's length")
-        })?;
-    let malformed = |cause: &dyn fmt::Display| Error::invalid(format!("bad request: {cause}"));
-    let json = str::from_utf8(json).map_err(|cause| malformed(&cause))?;
-    Ok(Parsed { binary, ..serde_json::from_str(json).map_err(|cause| malformed(&cause))? })
+/// A request's JSON, and the tensors that follow it.
+pub struct Body<'a> {
+    skeleton: Skeleton<'a>,
+    binary: &'a [u8],
+}
+
+impl<'a> Body<'a> {
+    pub fn split(body: &'a [u8], json_len: Option<usize>) -> Result<Self> {
+        let (json, binary) =
+            body.split_at_checked(json_len.unwrap_or(body.len())).ok_or_else(|| {
+                Error::invalid("Inference-Header-Content-Length is more than the body's length")
+            })?;
+        Ok(Self { skeleton: Skeleton::of(str::from_utf8(json).map_err(malformed)?), binary })
+    }
+
+    pub fn parse(&self) -> Result<Parsed<'_>> {
+        let mut parsed: Parsed<'_> =
+            serde_json::from_str(&self.skeleton.json).map_err(malformed)?;
+        parsed.binary = self.binary;
+        for input in &mut parsed.inputs {
+            input.elements = input.data.map(|data| self.skeleton.restore(data.get()));
+        }
+        Ok(parsed)
+    }
+}
+
+fn malformed(cause: impl fmt::Display) -> Error {
+    Error::invalid(format!("bad request: {cause}"))
 }
 
 impl Parsed<'_> {
@@ -187,7 +209,7 @@ impl Input<'_> {
         if !spec.shape.accepts(dims) {
             return Err(format!("its shape must be {}, not {dims:?}", spec.shape));
         }
-        match (supported(self.parameters)?.binary_data_size, self.data.map(RawValue::get)) {
+        match (supported(self.parameters)?.binary_data_size, self.elements) {
             (Some(size), None) => {
                 let bytes = binary.split_off(..size).ok_or("the body ends before its data does")?;
                 Tensor::from_bytes(dtype, dims, bytes).map_err(|error| error.to_string())

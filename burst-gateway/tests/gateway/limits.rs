@@ -25,7 +25,7 @@ fn a_full_queue_refuses_at_once_even_if_its_callers_have_left() {
     let [staying, leaving] = [(); 2].map(|()| rig.post("m", "", request.to_string().as_bytes()));
     gate.await_calls(2);
     drop(leaving);
-    eventually(|| rig.has_metric("burst_gateway_connections 2"));
+    eventually(|| rig.has_metric("burst_gateway_connections 3"));
     let refusal = rig.infer("m", &request);
     refusal.is_error(429, "limit of 2");
     assert_eq!(refusal.number("retry-after"), Some(1));
@@ -33,6 +33,7 @@ fn a_full_queue_refuses_at_once_even_if_its_callers_have_left() {
 
     gate.open();
     assert_eq!(Reply::read(&staying).data(), json!([1]));
+    eventually(|| rig.has_metric("burst_gateway_connections 2"));
     assert_eq!(rig.infer("m", &request).data(), json!([1]));
 }
 

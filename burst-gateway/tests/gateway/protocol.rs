@@ -89,6 +89,26 @@ fn data_may_be_nested_scalar_empty_or_large() {
 }
 
 #[test]
+fn data_is_found_however_the_json_is_written_and_must_be_well_formed() {
+    let rig = Rig::start(Config::default(), |server| {
+        server.add_model("m", identity(&[("x", "y")], DataType::F32));
+    });
+    let send = |data: &str| {
+        let decoys = r#""id": "\\\"data\":[\\", "parameters": {"data": ["]\"", {"data": [1]}]}"#;
+        let input = format!(r#"{{{data}, "name": "x", "datatype": "FP32", "shape": [2]}}"#);
+        Reply::read(&rig.post("m", "", format!(r#"{{{decoys}, "inputs": [{input}]}}"#).as_bytes()))
+    };
+    for data in ["\"data\"\n:\t[ [1 ] ,\r\n[],[ -25e-1]]", r#""d\u0061ta":[1.0,-2.5]"#] {
+        assert_eq!(send(data).data(), json!([1.0, -2.5]));
+    }
+    for array in ["[1 2]", "[1,,2]", "[,1,2]", "[1,2,]", "[[1][2]]", "[1[2]]", "[1,2x]", "[1,inf]"]
+    {
+        send(&format!("\"data\": {array}")).is_error(400, "element");
+    }
+    send(r#""data": [1, 2"#).is_error(400, "bad request");
+}
+
+#[test]
 fn binary_and_json_tensors_mix_in_any_order() {
     let rig = Rig::start(Config::default(), |server| {
         server.add_model("m", identity(&[("a", "p"), ("b", "q"), ("c", "r")], DataType::U16));
