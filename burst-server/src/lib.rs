@@ -57,5 +57,5 @@ pub use function::Function;
 pub use heap::limit_heap_reserves;
 pub use listener::{ListenError, Listener};
 #[cfg(feature = "onnxruntime")]
-pub use onnx_runtime::{OnnxRuntimeBackend, Provider};
+pub use onnx_runtime::{OnnxRuntimeBackend, Provider, ProviderOption};
 pub use server::Server;

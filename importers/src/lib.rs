@@ -21,6 +21,7 @@ use std::io;
 use burst_model::{Graph, GraphBuilder};
 
 pub use error::ImportError;
+pub use onnx::outline::OnnxOutline;
 pub use support::OperationSupport;
 
 use crate::support::Answers;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use burst_executor::DEFAULT_MEMORY_LIMIT;
 use burst_fmq::wait::DEFAULT_POLL_SHARE;
-use burst_server::{BatchOptions, Limits, Provider, WaitPolicy};
+use burst_server::{BatchOptions, Limits, Provider, ProviderOption, WaitPolicy};
 use bytesize::ByteSize;
 use nix::unistd::{Group, User};
 use tracing::level_filters::LevelFilter;
@@ -73,6 +73,9 @@ pub struct Engines {
     /// Its execution providers, by preference: cpu, cuda, dnnl, migraphx, openvino, tensorrt, xnnpack
     #[arg(long, value_name = "NAME", value_delimiter = ',', requires = "onnxruntime")]
     pub provider: Vec<Provider>,
+    /// An option of one of those, such as cuda.device_id=1 (repeatable)
+    #[arg(long, value_name = "NAME.KEY=VALUE", requires = "provider")]
+    pub provider_option: Vec<ProviderOption>,
     /// The device for the models above, and for clients that choose none
     #[arg(long, value_name = "NAME", default_value = "cpu")]
     pub device: String,

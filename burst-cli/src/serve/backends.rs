@@ -26,6 +26,7 @@ pub fn load(args: &Args, budget: &Arc<Budget>) -> Result<Vec<Arc<dyn Backend>>> 
         backends.push(Arc::new(OnnxRuntimeBackend::load(
             library,
             &args.engines.provider,
+            &args.engines.provider_option,
             threads.get(),
         )?));
     }

@@ -20,6 +20,10 @@ fn a_refusal_points_to_it_and_a_missing_library_is_named() {
     shell.fails(&format!("serve det.onnx --socket {SOCKET}"), &["Det", "--onnxruntime"]);
     shell.fails(&format!("serve --onnxruntime ./absent.so --socket {SOCKET}"), &["absent.so"]);
     shell.fails(&format!("serve --device onnxruntime --socket {SOCKET}"), &["no device"]);
+    for (option, why) in [("cuda.device_id=1", "not among"), ("cpu.arena=1", "takes none")] {
+        let engine = format!("--onnxruntime ./absent.so --provider cpu --provider-option {option}");
+        shell.fails(&format!("serve {engine} --socket {SOCKET}"), &[why]);
+    }
 }
 
 #[test]
@@ -60,11 +64,14 @@ fn it_runs_what_we_refuse_and_opens_no_file() {
         &["ONNX Runtime"],
     );
 
-    shell.write("weights", [0; 8]);
-    assert_mentions(
-        &prepare(models::with_external_weights("weights")).unwrap_err().to_string(),
-        &["external-data-is-not-supported"],
-    );
+    shell.write("weights", [2f32, 3.].map(f32::to_le_bytes).concat());
+    shell.write("split.onnx", models::with_external_weights("./weights"));
+    let burst = device.prepare_file(shell.path("split.onnx")).unwrap().burst().unwrap();
+    assert_eq!(burst.run(&[vector(2)]).unwrap().values::<f32>(0).unwrap(), [3., 4.]);
+    // Bytes have no folder, and the server must not look in its own.
     let absolute = shell.path("weights").display().to_string();
-    assert!(prepare(models::with_external_weights(&absolute)).is_err());
+    for location in ["weights", "../weights", &absolute] {
+        let refusal = prepare(models::with_external_weights(location)).unwrap_err();
+        assert_mentions(&refusal.to_string(), &[location]);
+    }
 }

@@ -1,18 +1,20 @@
 //! ONNX Runtime as a backend, for models that our executor refuses and for its accelerators.
 
+mod provider;
 mod values;
 mod watchdog;
 
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::sync::Arc;
 
+use burst_importers::OnnxOutline;
 use burst_model::{Call, DimNames, RunError, Signature};
 use ort::environment::Environment;
-use ort::ep::{self, ExecutionProviderDispatch};
+use ort::ep::ExecutionProviderDispatch;
 use ort::logging::LogLevel;
 use ort::session::{RunOptions, Session};
 use parking_lot::Mutex;
+pub use provider::{Provider, ProviderOption};
 use watchdog::{TICK, Watchdog};
 
 use crate::{
@@ -20,9 +22,10 @@ use crate::{
     Runner, Source,
 };
 
-/// Makes every name of an external file fail to open, so that a model reaches no file of the server's.
+/// External files come from the client. This makes any other name fail to open, so that a model
+/// reaches no file of the server's.
 /// The library itself refuses absolute names; older ones are not loaded, since they may not.
-const NO_FOLDER: &str = "/dev/null/external-data-is-not-supported";
+const NO_FOLDER: &str = "/dev/null/only-the-main-graphs-weights-can-be-external";
 
 /// What accelerators' drivers load and open as they go.
 const DRIVER_PATHS: [(&str, Access); 7] = [
@@ -35,54 +38,12 @@ const DRIVER_PATHS: [(&str, Access); 7] = [
     ("/usr", Access::ReadOnly),
 ];
 
-/// One of ONNX Runtime's execution providers. It parses from `cuda` or `CUDAExecutionProvider`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Provider {
-    Cpu,
-    Cuda,
-    Dnnl,
-    MiGraphX,
-    OpenVino,
-    TensorRt,
-    Xnnpack,
-}
-
-impl FromStr for Provider {
-    type Err = Failure;
-
-    fn from_str(text: &str) -> Result<Self, Failure> {
-        use Provider::{Cpu, Cuda, Dnnl, MiGraphX, OpenVino, TensorRt, Xnnpack};
-        let all = [Cpu, Cuda, Dnnl, MiGraphX, OpenVino, TensorRt, Xnnpack];
-        let name = text.trim_end_matches("ExecutionProvider");
-        let found =
-            all.into_iter().find(|provider| format!("{provider:?}").eq_ignore_ascii_case(name));
-        found.ok_or_else(|| {
-            Failure::invalid(format!("the execution provider {text:?} is not one of {all:?}"))
-        })
-    }
-}
-
-impl Provider {
-    fn dispatch(self) -> ExecutionProviderDispatch {
-        match self {
-            Self::Cpu => ep::CPU::default().build(),
-            Self::Cuda => ep::CUDA::default().build(),
-            Self::Dnnl => ep::OneDNN::default().build(),
-            Self::MiGraphX => ep::MIGraphX::default().build(),
-            Self::OpenVino => ep::OpenVINO::default().build(),
-            Self::TensorRt => ep::TensorRT::default().build(),
-            Self::Xnnpack => ep::XNNPACK::default().build(),
-        }
-        .error_on_failure()
-    }
-}
-
-/// The device `onnxruntime`. A model runs one call at a time, and must be a single file.
+/// The device `onnxruntime`. A model runs one call at a time.
 pub struct OnnxRuntimeBackend {
     environment: Environment,
     library: PathBuf,
     providers: Vec<Provider>,
+    configured: Vec<ExecutionProviderDispatch>,
     threads: usize,
     watchdog: Arc<Watchdog>,
 }
@@ -95,10 +56,16 @@ impl OnnxRuntimeBackend {
     ///
     /// Its threads never spin, and its telemetry is turned off. Some builds report as they load,
     /// before that can take effect: start the process with `ORT_DISABLE_TELEMETRY=1` as well.
-    pub fn load(library: &Path, providers: &[Provider], threads: usize) -> Result<Self, Failure> {
+    pub fn load(
+        library: &Path,
+        providers: &[Provider],
+        options: &[ProviderOption],
+        threads: usize,
+    ) -> Result<Self, Failure> {
         let unusable = |error: &dyn std::fmt::Display| {
             Failure::general(format!("cannot use ONNX Runtime at {library:?}: {error}"))
         };
+        let configured = provider::configure(providers, options)?;
         let builder = ort::init_from(library).map_err(|error| unusable(&error))?;
         let environment =
             builder.with_telemetry(false).build().map_err(|error| unusable(&error))?;
@@ -108,6 +75,7 @@ impl OnnxRuntimeBackend {
             environment,
             library: library.into(),
             providers: providers.into(),
+            configured,
             threads,
             watchdog: Arc::default(),
         };
@@ -123,9 +91,7 @@ impl OnnxRuntimeBackend {
             .with_intra_op_spinning(false)?
             .with_inter_op_spinning(false)?
             .with_config_entry("session.model_external_initializers_file_folder_path", NO_FOLDER)?
-            .with_execution_providers(Vec::from_iter(
-                self.providers.iter().map(|provider| provider.dispatch()),
-            ))?)
+            .with_execution_providers(&self.configured)?)
     }
 
     fn uses_only_the_cpu(&self) -> bool {
@@ -149,8 +115,16 @@ impl Backend for OnnxRuntimeBackend {
         if source.format != Format::File {
             return Err(Failure::invalid("unsupported model: ONNX Runtime takes only ONNX files"));
         }
-        let session =
-            self.session_builder().and_then(|mut builder| builder.commit_from_memory(source.bytes));
+        // A file that has no outline is left for the library to explain.
+        let outline = OnnxOutline::read(source.bytes).unwrap_or_default();
+        let files = outline.fetch_external_files(source.external);
+        let files = files.map_err(|error| Failure::invalid(error.to_string()))?;
+        let session = self.session_builder().and_then(|mut builder| {
+            for (name, contents) in files {
+                builder = builder.with_external_initializer_file_in_memory(name, contents)?;
+            }
+            builder.commit_from_memory(source.bytes)
+        });
         let session = session.map_err(|error| {
             Failure::invalid(format!("ONNX Runtime refuses the model: {error}"))
         })?;

@@ -10,6 +10,7 @@ mod loss;
 mod matmul;
 mod node;
 mod normalization;
+pub mod outline;
 pub mod proto;
 mod quantization;
 mod recurrent;

@@ -132,7 +132,7 @@ impl<'e> Loader<'e> {
 }
 
 /// A relative path in its one plain spelling, unless it could lead out of the model's folder.
-fn beneath_model(location: &str) -> Option<String> {
+pub fn beneath_model(location: &str) -> Option<String> {
     let parts = Path::new(location).components().filter(|part| *part != Component::CurDir);
     let parts = parts.map(|part| match part {
         Component::Normal(name) => name.to_str().filter(|name| !name.contains('\0')),
