@@ -58,6 +58,20 @@ def case(model: Path) -> list[Array]:
     return [np.load(file) for file in sorted(model.parent.glob("case0/input_*.npy"))]
 
 
+def foldable(model: Path) -> bytes:
+    """Without the weights among its inputs, where ONNX Runtime would not take them as constants."""
+    from onnx import load
+
+    proto = load(model)
+    weights = {weight.name for weight in proto.graph.initializer}
+    inputs = [value for value in proto.graph.input if value.name not in weights]
+    # Older versions of the format require them there, and fold them all the same.
+    if proto.ir_version >= 4:
+        del proto.graph.input[:]
+        proto.graph.input.extend(inputs)
+    return bytes(proto.SerializeToString())
+
+
 def against_onnx_runtime(model: Path, threads: int) -> float:
     import onnxruntime
 
@@ -65,7 +79,7 @@ def against_onnx_runtime(model: Path, threads: int) -> float:
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     # Its idle threads would otherwise spin through our turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    theirs = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    theirs = onnxruntime.InferenceSession(foldable(model), options, ["CPUExecutionProvider"])
     with burst.InferenceSession(model, options) as ours:
         feed = dict(zip([port.name for port in ours.get_inputs()], case(model), strict=True))
         for got, wanted in zip(ours.run(None, feed), theirs.run(None, feed), strict=True):

@@ -12,6 +12,7 @@ use numpy::prelude::*;
 use numpy::{PyArrayDescr, PyUntypedArray};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 
 use crate::error::invalid;
 
@@ -57,6 +58,15 @@ pub fn data_type(descriptor: &Bound<'_, PyArrayDescr>) -> PyResult<DataType> {
 pub fn bytes_of(memory: &Memory) -> ViewMut<'_, u8> {
     // SAFETY: it is a writable mapping of this size, and so not null, while it is borrowed.
     unsafe { ViewMut::from_raw_parts(NonNull::new_unchecked(memory.as_ptr()), memory.size()) }
+}
+
+/// Makes the addresses of `old` show `new`, so that the arrays over it follow.
+pub fn redirect(old: &Memory, new: &Memory) -> rustix::io::Result<()> {
+    assert_eq!(old.size(), new.size());
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+    // SAFETY: `old` owns this mapping, which stays as large and as writable as it was. Nobody holds
+    // a reference into it.
+    unsafe { mmap(old.as_ptr().cast(), old.size(), access, flags, new, 0) }.map(drop)
 }
 
 /// The base of an array over shared memory, which it keeps mapped.

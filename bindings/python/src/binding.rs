@@ -8,7 +8,7 @@ use burst_server::ViewMut;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::array::{Array, bytes_of};
+use crate::array::{Array, bytes_of, redirect};
 use crate::call::Call;
 use crate::error::{BurstError, OrRaise, invalid};
 use crate::ports::position;
@@ -18,7 +18,8 @@ use crate::wait::{Guard, Limit};
 #[pyclass(frozen, subclass, module = "burst._native")]
 pub struct Binding {
     session: Arc<Opened>,
-    origin: Origin,
+    /// The process whose memory the arrays show. Only ever locked with the GIL held.
+    origin: Mutex<Origin>,
     places: Arc<Mutex<Places>>,
 }
 
@@ -27,6 +28,8 @@ pub struct Binding {
 struct Place {
     region: Region,
     dims: Vec<usize>,
+    /// Memories from before a `fork`, whose addresses now show this one.
+    aliases: Vec<Memory>,
 }
 
 /// An input that each call's output replaces.
@@ -47,7 +50,10 @@ enum Input {
 }
 
 struct Places {
-    burst: Burst,
+    /// `None` after `fork`, until it is needed.
+    burst: Option<Burst>,
+    /// Set where the state stayed behind in the process that forked us.
+    needs_reset: bool,
     measure: bool,
     inputs: Vec<Input>,
     outputs: Vec<Option<Place>>,
@@ -63,7 +69,7 @@ impl Binding {
         let model = session.link(&limit, |link| link.model.clone())?;
         let places = limit.in_background(move || Places::new(model, timing))?;
         let places = Arc::new(Mutex::new(places));
-        Ok(Self { session, origin: Origin::here(), places })
+        Ok(Self { session, origin: Origin::here().into(), places })
     }
 
     /// The array that calls read this input from. A new shape makes a new array.
@@ -149,25 +155,24 @@ impl Binding {
         run_options: Option<Bound<'py, PyAny>>,
         timeout: Option<f64>,
     ) -> PyResult<()> {
-        self.session.check_open()?;
         let limit = self.session.limit(py, timeout)?.with(run_options)?;
-        let mut places = self.lock(&limit)?;
-        for (input, spec) in places.inputs.iter().zip(&self.session.ports.signature.inputs) {
-            match input {
-                Input::Unbound => return Err(invalid(format!("the input {spec} is not bound"))),
-                Input::Copied(place, array) => {
-                    Array::checked(array.bind(py).clone(), spec)?.copy_to(place.bytes())?;
-                }
-                Input::Shared(_) | Input::State(_) => {}
-            }
+        let specs = &self.session.ports.signature.inputs;
+        // The usual call takes one lock. After `fork` or `close`, it finds nothing to send on.
+        if let Some(mut places) = self.places.try_lock()
+            && places.run(specs, &limit)?
+        {
+            return Ok(());
         }
+        let mut places = self.lock(&limit)?;
         loop {
-            if let Some(call) = &mut places.call
-                && call.submit(limit.deadline)?
-            {
-                return call.wait(&limit);
+            self.session.check_open()?;
+            if places.run(specs, &limit)? {
+                return Ok(());
             }
-            places = limit.set_up(places, Places::set_up)?;
+            if places.needs_reset {
+                return Err(Error::StateLost).or_raise();
+            }
+            places = limit.set_up(self.with_burst(places, &limit)?, Places::set_up)?;
         }
     }
 
@@ -184,7 +189,17 @@ impl Binding {
     /// Puts the model's own state and every bound state back to the start.
     fn reset(&self, py: Python<'_>) -> PyResult<()> {
         let limit = Limit::none(py);
-        limit.set_up(self.lock(&limit)?, Places::reset).map(drop)
+        let places = self.with_burst(self.lock(&limit)?, &limit)?;
+        limit.set_up(places, Places::reset).map(drop)
+    }
+
+    /// In a child that has just been forked: moves the arrays to copies of the parent's memory.
+    fn _leave_parent(&self) -> PyResult<()> {
+        // A thread that was using the binding does not exist here, and will never let go.
+        let Some(mut places) = self.places.try_lock() else { return Ok(()) };
+        places.leave_parent(self.session.ports.signature.stateful).or_raise()?;
+        *self.origin.lock() = Origin::here();
+        Ok(())
     }
 
     fn _timing(&self, py: Python<'_>) -> PyResult<Option<(f64, f64)>> {
@@ -197,12 +212,21 @@ impl Binding {
 impl Binding {
     #[inline]
     fn lock(&self, limit: &Limit<'_>) -> PyResult<Guard<Places>> {
-        if self.origin.is_inherited() {
+        if self.origin.lock().is_inherited() {
             return Err(BurstError::new_err(
-                "this binding came through fork, and its arrays are the parent's; make a new one",
+                "this binding was in use during fork, so its arrays are the parent's; make a new one",
             ));
         }
         limit.lock(&self.places)
+    }
+
+    #[cold]
+    fn with_burst(&self, places: Guard<Places>, limit: &Limit<'_>) -> PyResult<Guard<Places>> {
+        if places.burst.is_some() {
+            return Ok(places);
+        }
+        let model = self.session.link(limit, |link| link.model.clone())?;
+        limit.set_up(places, move |places| model.burst().map(|burst| places.burst = Some(burst)))
     }
 
     fn find_input(&self, name: &Bound<'_, PyAny>) -> PyResult<(usize, &TensorSpec)> {
@@ -220,7 +244,14 @@ impl Place {
     fn new(spec: &TensorSpec, dims: Vec<usize>) -> Result<Self> {
         spec.check(spec.dtype, &dims)?;
         let len = spec.dtype.byte_len(&dims).unwrap_or(usize::MAX);
-        Ok(Self { region: Memory::new(len.max(1))?.region(0..len), dims })
+        Ok(Self { region: Memory::new(len.max(1))?.region(0..len), dims, aliases: Vec::new() })
+    }
+
+    fn leave_parent(&mut self) -> Result<()> {
+        let own = Memory::new(self.region.memory.size())?;
+        bytes_of(&own).copy_from(*bytes_of(&self.region.memory));
+        self.aliases.push(std::mem::replace(&mut self.region.memory, own));
+        Ok(self.aliases.iter().try_for_each(|alias| redirect(alias, &self.region.memory))?)
     }
 
     /// `old` if that will do, or else a new place; and whether it is new.
@@ -252,7 +283,37 @@ impl Places {
         let place = |spec: &TensorSpec| spec.shape.to_fixed().map(|dims| Place::new(spec, dims));
         let outputs = model.signature().outputs.iter().map(|spec| place(spec).transpose());
         let outputs = outputs.collect::<Result<_>>()?;
-        Ok(Self { burst: model.burst()?, measure, inputs, outputs, call: None })
+        let burst = Some(model.burst()?);
+        Ok(Self { burst, needs_reset: false, measure, inputs, outputs, call: None })
+    }
+
+    /// False means that nothing was sent, and that [`Self::set_up`] is due.
+    #[inline]
+    fn run(&mut self, specs: &[TensorSpec], limit: &Limit<'_>) -> PyResult<bool> {
+        for (input, spec) in self.inputs.iter().zip(specs) {
+            match input {
+                Input::Unbound => return Err(invalid(format!("the input {spec} is not bound"))),
+                Input::Copied(place, array) if self.call.is_some() => {
+                    Array::checked(array.bind(limit.py).clone(), spec)?.copy_to(place.bytes())?;
+                }
+                _ => {}
+            }
+        }
+        self.call.as_mut().map_or(Ok(false), |call| call.run(limit))
+    }
+
+    fn leave_parent(&mut self, stateful: bool) -> Result<()> {
+        (self.burst, self.call) = (None, None);
+        self.needs_reset = stateful || Self::states(&mut self.inputs).next().is_some();
+        let inputs = self.inputs.iter_mut().filter_map(|input| match input {
+            Input::Shared(place) | Input::Copied(place, _) => Some(place),
+            Input::State(_) | Input::Unbound => None,
+        });
+        inputs.chain(self.outputs.iter_mut().flatten()).try_for_each(Place::leave_parent)
+    }
+
+    fn burst(&self) -> Result<&Burst> {
+        self.burst.as_ref().ok_or(Error::Forked)
     }
 
     /// The input's place, or a new one. The caller says next how it is filled.
@@ -298,11 +359,11 @@ impl Places {
         if let Some(call) = &mut self.call {
             return call.refresh();
         }
-        let mut builder = self.burst.execution_builder().measure(self.measure);
+        let mut builder = self.burst()?.execution_builder().measure(self.measure);
         for (index, input) in self.inputs.iter().enumerate() {
             builder = match input {
-                Input::Shared(Place { region, dims })
-                | Input::Copied(Place { region, dims }, _) => {
+                Input::Shared(Place { region, dims, .. })
+                | Input::Copied(Place { region, dims, .. }, _) => {
                     builder.input_dims(index, dims).bind_input(index, region.clone())
                 }
                 Input::State(State { output, dims, .. }) => {
@@ -312,7 +373,7 @@ impl Places {
             };
         }
         for (index, output) in self.outputs.iter().enumerate() {
-            if let Some(Place { region, dims }) = output {
+            if let Some(Place { region, dims, .. }) = output {
                 builder = builder.output_dims(index, dims).bind_output(index, region.clone());
             }
         }
@@ -321,7 +382,8 @@ impl Places {
     }
 
     fn reset(&mut self) -> Result<()> {
-        self.burst.reset()?;
+        self.burst()?.reset()?;
+        self.needs_reset = false;
         Self::states(&mut self.inputs).for_each(|(_, state)| state.carried = None);
         self.load_states()
     }

@@ -35,12 +35,26 @@ impl Call {
     /// Sends the call. False means that nothing was sent, and that [`Self::refresh`] is due.
     #[inline]
     pub fn submit(&mut self, deadline: Deadline) -> PyResult<bool> {
-        if self.outgrown {
-            return Ok(false);
+        Ok(self.send(|execution| execution.submit_until(deadline))?.is_some())
+    }
+
+    /// Sends the call and waits for it. False is as for [`Self::submit`].
+    #[inline]
+    pub fn run(&mut self, limit: &Limit<'_>) -> PyResult<bool> {
+        match self.send(|execution| execution.submit_and_glance(limit.deadline))? {
+            Some(false) => self.wait(limit).map(|()| true),
+            sent => Ok(sent.is_some()),
         }
-        let outcome = self.execution.submit_until(deadline);
+    }
+
+    #[inline]
+    fn send<T>(&mut self, send: impl FnOnce(&mut Execution) -> Result<T>) -> PyResult<Option<T>> {
+        if self.outgrown {
+            return Ok(None);
+        }
+        let outcome = send(&mut self.execution);
         self.refused = matches!(outcome, Err(Error::ServerDied));
-        if self.refused { Ok(false) } else { outcome.map(|()| true).or_raise() }
+        if self.refused { Ok(None) } else { outcome.map(Some).or_raise() }
     }
 
     /// Reconnects and grows buffers, which may block.

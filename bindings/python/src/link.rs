@@ -45,7 +45,11 @@ pub struct Link {
     pub model: PreparedModel,
     lanes: Vec<Arc<Mutex<Lane>>>,
     last_queued: usize,
+    successor: Option<(Origin, Successor)>,
 }
+
+/// The link that a forked child is making. It is locked until that has succeeded or failed.
+pub type Successor = Arc<Mutex<Option<Link>>>;
 
 impl Address {
     pub fn connect(&self, options: ConnectOptions) -> Result<Device> {
@@ -81,11 +85,17 @@ impl Recipe {
             lane.set_up(shapes)?;
         }
         let lanes = vec![Arc::new(Mutex::new(lane))];
-        Ok(Link { origin: Origin::here(), device, model, lanes, last_queued: 0 })
+        Ok(Link { origin: Origin::here(), device, model, lanes, last_queued: 0, successor: None })
     }
 }
 
 impl Link {
+    pub fn successor(&mut self) -> Successor {
+        // Our parent may have been making one of its own.
+        self.successor.take_if(|(origin, _)| origin.is_inherited());
+        Arc::clone(&self.successor.get_or_insert_with(|| (Origin::here(), Arc::default())).1)
+    }
+
     /// A free lane, or else one to queue for. A model with state has only one.
     #[inline]
     pub fn lane(&mut self) -> Result<Guard<Lane>, Arc<Mutex<Lane>>> {

@@ -183,9 +183,15 @@ impl Opened {
 
     #[cold]
     fn connect_again(&self, limit: &Limit<'_>) -> PyResult<()> {
-        // Giving up at a short deadline would throw the work away, on every call.
-        let recipe = Arc::clone(&self.recipe);
-        let fresh = Limit::none(limit.py).in_background(move || recipe.follow(true))?;
+        let Some(successor) = self.link.lock().as_mut().map(Link::successor) else { return Ok(()) };
+        let mut successor = limit.lock(&successor)?;
+        // The work goes on if our deadline passes, and the next call finds it.
+        if successor.is_none() && self.try_link(|_| ())?.is_none() {
+            let recipe = Arc::clone(&self.recipe);
+            successor = limit
+                .set_up(successor, move |it| recipe.follow(true).map(|new| *it = Some(new)))?;
+        }
+        let Some(fresh) = successor.take() else { return Ok(()) };
         if *fresh.model.signature() != self.ports.signature {
             return Err(invalid("the model now has other inputs or outputs"));
         }

@@ -43,14 +43,62 @@ def test_sessions_cross_fork_and_pickle(files):
         doubles(session)
 
 
-def test_state_and_bindings_stay_with_the_parent(files):
-    session = files.open("total")
-    binding = session.io_binding()
-    session.run(None, [[[7]]])
+def test_a_forked_child_has_its_own_copy_of_a_binding(files):
+    binding = files.open("double").io_binding()
+    x, y = binding.input("x"), binding.output("y")
+
+    def descend(depth):
+        x[...] += 1
+        binding.run()
+        assert_array_equal(y, np.full((2, 3), 2 * depth))
+        if depth < 3:
+            in_forked_child(lambda: descend(depth + 1))
+        assert (x == depth).all() and (y == 2 * depth).all()
+
+    descend(1)
+
+
+def test_a_binding_in_use_during_fork_is_refused(functions):
+    binding = functions.open("sleep").io_binding()
+    binding.bind_cpu_input(0, 30)
 
     def child():
         with pytest.raises(burst.BurstError, match="fork"):
+            binding.run(timeout=5)
+
+    threading.Timer(0.5, lambda: (in_forked_child(child), done.set(), functions.kill())).start()
+    done = threading.Event()
+    with pytest.raises(burst.ServerUnavailable):
+        binding.run()
+    assert done.is_set()
+
+
+def test_the_first_call_after_fork_keeps_its_timeout(files):
+    session = files.open("double")
+
+    def child():
+        with pytest.raises(burst.DeadlineMissed):
+            session.run(None, {"x": X}, timeout=0.05)
+        os.kill(files.process.pid, signal.SIGCONT)
+        doubles(session)
+
+    os.kill(files.process.pid, signal.SIGSTOP)
+    in_forked_child(child)
+
+
+def test_state_stays_with_the_parent(files):
+    session = files.open("total")
+    binding = session.io_binding()
+    binding.input(0)[...] = 3
+    binding.run()
+    session.run(None, [[[7]]])
+
+    def child():
+        with pytest.raises(burst.StateLost):
             binding.run()
+        binding.reset()
+        binding.run()
+        assert binding.output(0) == 3
         with pytest.raises(burst.StateLost):
             session.run(None, [[[1]]])
         session.reset()

@@ -4,6 +4,7 @@ import warnings
 
 import burst
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from models import DOUBLE, SUM_AND_PRODUCT, onnx_model, running_total
@@ -81,6 +82,40 @@ def test_onnx_runtime_can_be_the_engine():
         warnings.simplefilter("error")
         session = burst.InferenceSession(model, device="onnxruntime")
     assert session.run(None, {"x": [[2, 0], [0, 4]]})[0] == 8
+
+
+def test_onnx_runtime_gets_external_weights(tmp_path):
+    model = onnx.load_from_string(
+        onnx_model("add (float[999] x) => (float[999] y) { y = Add(x, w) }")
+    )
+    weights = np.arange(999, dtype=np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    assert (tmp_path / "m.data").exists()
+    session = burst.InferenceSession(tmp_path / "m.onnx", device="onnxruntime")
+    assert_array_equal(session.run(None, [weights])[0], 2 * weights)
+
+
+def test_provider_options_reach_the_servers_command(monkeypatch):
+    monkeypatch.setattr(burst.InferenceSession, "_open", lambda *_: None)
+    providers = [("CUDAExecutionProvider", {"device_id": 1}), "CPUExecutionProvider"]
+    session = burst.InferenceSession(DOUBLE, providers=providers, device="onnxruntime")
+    assert session.get_provider_options()["CUDAExecutionProvider"] == {"device_id": "1"}
+    assert "--provider-option=CUDAExecutionProvider.device_id=1" in session._recipe[1][2]
+
+
+def test_metadata_is_onnx_runtimes():
+    model = onnx.load_from_string(DOUBLE)
+    plain = model.SerializeToString()
+    model.producer_name, model.domain, model.model_version = "a", "b", 7
+    model.doc_string, model.graph.doc_string = "c", "d"
+    onnx.helper.set_model_props(model, {"names": "{0: 'é'}", "stride": "32"})
+    for file in plain, model.SerializeToString():
+        ours = burst.InferenceSession(file).get_modelmeta()
+        theirs = onnxruntime.InferenceSession(file).get_modelmeta()
+        assert ours._asdict() == {field: getattr(theirs, field) for field in ours._fields}
+    with pytest.raises(burst.InvalidArgument, match="ONNX"):
+        burst.InferenceSession(running_total()).get_modelmeta()
 
 
 def test_outputs_belong_to_the_caller():

@@ -5,7 +5,7 @@ outputs = session.run(None, {session.get_inputs()[0].name: x})
 """
 
 from ._binding import IOBinding, OrtValue, Timing
-from ._metadata import NodeArg, Quantization
+from ._metadata import ModelMetadata, NodeArg, Quantization
 from ._native import VERSION
 from ._options import (
     ExecutionMode,
@@ -29,6 +29,7 @@ __all__ = [
     "IOBinding",
     "InferenceSession",
     "InvalidArgument",
+    "ModelMetadata",
     "NodeArg",
     "OrtValue",
     "Quantization",

@@ -1,6 +1,8 @@
 """The zero-copy path. `input`, `output`, `bind_state`, `run` and `reset` are native."""
 
+import os
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
@@ -48,6 +50,7 @@ class IOBinding(_native.Binding):
     def __init__(self, session: _native.Session, timing: bool) -> None:
         self._output_count = len(session._describe()[1])
         self._listed: dict[str | int, None] = {}
+        _BINDINGS.add(self)
 
     @property
     def timing(self) -> Timing | None:
@@ -75,6 +78,18 @@ class IOBinding(_native.Binding):
     def get_outputs(self) -> list[OrtValue]:
         """As `copy_outputs_to_cpu`."""
         return [OrtValue(array) for array in self.copy_outputs_to_cpu()]
+
+
+_BINDINGS: WeakSet[IOBinding] = WeakSet()
+
+
+def _leave_parent() -> None:
+    """At once, since the child's first write to a bound array would land in its parent's."""
+    for binding in _BINDINGS:
+        binding._leave_parent()
+
+
+os.register_at_fork(after_in_child=_leave_parent)
 
 
 def _require_cpu(device_type: str) -> None:

@@ -1,4 +1,4 @@
-"""Descriptions of a model's inputs and outputs."""
+"""Descriptions of a model, and of its inputs and outputs."""
 
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -30,6 +30,18 @@ class NodeArg:
     def type(self) -> str:
         """As ONNX Runtime writes it, such as "tensor(float)"."""
         return f"tensor({_ONNX_TYPE_NAMES.get(self.dtype.name, self.dtype.name)})"
+
+
+class ModelMetadata(NamedTuple):
+    """What an ONNX file says about itself."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
 
 
 def node_arg(

@@ -14,6 +14,7 @@ CPU = "CPUExecutionProvider"
 ONNX_RUNTIME = "onnxruntime"
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
+Honoured = dict[str, dict[str, str]]
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -60,34 +61,38 @@ def honoured_providers(
     providers: Providers | None,
     provider_options: Sequence[Mapping[str, Any]] | None,
     starts_onnx_runtime: bool,
-) -> list[str]:
+) -> Honoured:
     """Warns of each provider, and each provider's options, that will not be used."""
-    pairs = [(entry, {}) if isinstance(entry, str) else entry for entry in providers or ()]
-    names = [name for name, _ in pairs]
-    honoured = [name for name in names if starts_onnx_runtime or name == CPU]
-    problems = [
-        f"{name!r} will not be used: it needs a server that runs ONNX Runtime with it, "
-        f"such as a private one with device={ONNX_RUNTIME!r}"
-        for name in names
-        if name not in honoured
-    ]
-    problems += [
-        f"the options of {name!r} will not be used"
-        for name, options in [*pairs, *zip(names, provider_options or (), strict=False)]
-        if options and name in honoured
-    ]
-    for problem in problems:
-        warnings.warn(problem, stacklevel=3)
-    return honoured or [CPU]
+    if provider_options is not None and len(provider_options) != len(providers or ()):
+        raise InvalidArgument("provider_options needs one entry for each provider")
+    honoured: Honoured = {}
+    for index, entry in enumerate(providers or ()):
+        name, options = (entry, {}) if isinstance(entry, str) else entry
+        options = {**options, **(provider_options[index] if provider_options else {})}
+        if name == CPU:
+            honoured[name] = {}
+            if options:
+                warnings.warn(f"the options of {name!r} will not be used", stacklevel=3)
+        elif starts_onnx_runtime:
+            honoured[name] = {str(key): str(value) for key, value in options.items()}
+        else:
+            warnings.warn(
+                f"{name!r} will not be used: it needs a server that runs ONNX Runtime with it, "
+                f"such as a private one with device={ONNX_RUNTIME!r}",
+                stacklevel=3,
+            )
+    return honoured or {CPU: {}}
 
 
-def server_options(sess_options: Any, device: str | None, providers: list[str]) -> list[str]:
+def server_options(sess_options: Any, device: str | None, providers: Honoured) -> list[str]:
     """What follows `burst serve --private`."""
     threads = getattr(sess_options, "intra_op_num_threads", 0)
     options = [f"--threads={threads}"] if threads > 0 else []
     if device == ONNX_RUNTIME:
         options += [f"--onnxruntime={_onnx_runtime_library()}"]
-        options += [f"--provider={name}" for name in providers]
+        for name, its in providers.items():
+            options += [f"--provider={name}"]
+            options += [f"--provider-option={name}.{key}={value}" for key, value in its.items()]
     return options
 
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from . import _launcher, _native, _options
 from ._arrays import Array
 from ._binding import IOBinding
-from ._metadata import NodeArg, node_arg
+from ._metadata import ModelMetadata, NodeArg, node_arg
+from .errors import InvalidArgument
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -64,9 +65,25 @@ class InferenceSession(_native.Session):
         """The model's outputs, in its own order."""
         return [node_arg(*described) for described in self._describe()[1]]
 
+    def get_modelmeta(self) -> ModelMetadata:
+        """The model's description, read from its ONNX file or bytes."""
+        model = self._recipe[0]
+        if isinstance(model, str) and not os.path.isfile(model):
+            raise InvalidArgument(f"a server does not send the metadata of its model {model!r}")
+        fields = _native.onnx_metadata(
+            model if isinstance(model, bytes) else Path(model).read_bytes()
+        )
+        if fields is None:
+            raise InvalidArgument("only an ONNX model has this metadata")
+        return ModelMetadata(*fields)
+
     def get_providers(self) -> list[str]:
         """The providers that were asked for and honoured."""
         return list(self._providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """For each of those, the options that were passed on."""
+        return {name: dict(options) for name, options in self._providers.items()}
 
     async def run_async(
         self,
