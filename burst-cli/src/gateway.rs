@@ -86,7 +86,8 @@ pub fn main(args: &Args) -> Result<()> {
     let (stop_signals, stopper) = (Signal::SIGTERM | Signal::SIGINT, gateway.stopper());
     stop_signals.thread_block()?;
     thread::Builder::new().name("burst-signals".into()).spawn(move || {
-        tracing::info!(signal = ?stop_signals.wait().ok(), "stopping");
+        let signal = stop_signals.wait().ok();
+        tracing::info!(?signal, "stopping");
         stopper.stop();
     })?;
     tracing::info!(address = %gateway.address()?, ?socket, "listening");

@@ -12,7 +12,7 @@ use burst_model::{Tensor, TensorSpec};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::models;
-use crate::shell::{SOCKET, Shell};
+use crate::shell::{SOCKET, Shell, wait_until};
 
 fn elementwise(operator: &str) -> Vec<u8> {
     let graph = OnnxGraph::new().input(TensorSpec::of::<f32>("x", [1]));
@@ -128,4 +128,19 @@ fn batching_is_asked_for_by_name_and_refused_with_its_cause() {
             });
         }
     });
+}
+
+#[test]
+fn a_gateway_that_logs_nothing_runs_until_it_is_stopped() {
+    let shell = Shell::new();
+    let _server = shell.serve("");
+    let mut gateway =
+        shell.start(&format!("gateway --socket {SOCKET} --listen 127.0.0.1:0 --log off"));
+    let device = shell.connect();
+    let is_connected = || device.report().unwrap().clients == 2;
+    wait_until(is_connected);
+    thread::sleep(Duration::from_millis(200));
+    assert!(is_connected());
+    gateway.signal(Signal::TERM);
+    assert!(gateway.wait().success());
 }
