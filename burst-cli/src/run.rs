@@ -7,7 +7,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use burst_client::{Burst, BurstOptions, DEFAULT_TIMEOUT, Device, Input, Request, Shape, Tensor};
+use burst_client::{
+    Burst, BurstOptions, DEFAULT_TIMEOUT, Device, ExecutionBuilder, Request, Shape, Tensor,
+};
 use tempfile::NamedTempFile;
 
 use crate::terminal::say;
@@ -76,26 +78,30 @@ fn stream(burst: &Burst, inputs: &[(&Path, Tensor)]) -> Result<Vec<Tensor>> {
     }
     ensure!(calls > 0, "{first_file:?} holds no calls");
 
-    let mut stacks = Vec::new();
+    let with_dims = |builder: ExecutionBuilder, (index, (_, tensor)): (usize, &(&Path, Tensor))| {
+        builder.input_dims(index, &tensor.dims()[1..])
+    };
+    let builder = inputs.iter().enumerate().fold(burst.execution_builder(), with_dims);
+    let (mut execution, mut stacks) = (builder.build()?, Vec::new());
     for call in 0..calls {
-        let frames = inputs.iter().map(|(_, tensor)| {
-            let len = tensor.bytes().len() / calls;
-            Input::bytes(&tensor.bytes()[call * len..][..len]).with_dims(&tensor.dims()[1..])
-        });
-        let outputs = burst.execute(frames.fold(Request::new(), Request::input));
-        let outputs = outputs.with_context(|| format!("call {call}"))?.into_tensors();
-        for (index, output) in outputs.iter().enumerate() {
+        for (index, (_, tensor)) in inputs.iter().enumerate() {
+            let frame = execution.input_bytes_mut(index)?;
+            frame.copy_from_slice(&tensor.bytes()[call * frame.len()..][..frame.len()]);
+        }
+        execution.run().with_context(|| format!("call {call}"))?;
+        for (index, spec) in burst.signature().outputs.iter().enumerate() {
+            let (dims, bytes) = (execution.output_dims(index)?, execution.output_bytes(index)?);
             if call == 0 {
-                stacks.push(Tensor::zeros(output.dtype(), &[&[calls], output.dims()].concat())?);
+                stacks.push(Tensor::zeros(spec.dtype, &[&[calls], &*dims].concat())?);
             }
-            let (stack, len) = (&mut stacks[index], output.bytes().len());
+            let stack = &mut stacks[index];
             ensure!(
-                stack.dims()[1..] == *output.dims(),
+                stack.dims()[1..] == *dims,
                 "output {index} cannot be stacked: it is {} in call 0 and {} in call {call}",
                 Shape::fixed(&stack.dims()[1..]),
-                Shape::fixed(output.dims()),
+                Shape::fixed(&dims),
             );
-            stack.bytes_mut()[call * len..][..len].copy_from_slice(output.bytes());
+            stack.bytes_mut()[call * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
         }
     }
     Ok(stacks)
