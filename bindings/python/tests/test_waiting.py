@@ -31,6 +31,16 @@ def test_ctrl_c_ends_a_call(functions):
         session.run(None, [30])
 
 
+def test_ctrl_c_ends_a_first_async_call(functions):
+    session = functions.open("sleep")
+    with ThreadPoolExecutor() as pool:
+        # With the first lane taken, the next call must set up its own, on a thread.
+        pool.submit(session.run, None, [0.5])
+        time.sleep(0.1)
+        with ctrl_c_soon():
+            asyncio.run(session.run_async(None, [30]))
+
+
 def test_ctrl_c_ends_connecting(tmp_path):
     with ctrl_c_soon():
         burst.InferenceSession("x", socket=tmp_path / "absent.sock", connect_timeout=30)

@@ -101,9 +101,14 @@ class InferenceSession(_native.Session):
 
         pending = self._submit(output_names, input_feed, timeout)
         if pending is None:
-            return await asyncio.to_thread(
-                lambda: self.run(output_names, input_feed, timeout=time_left())
-            )
+            options = _options.RunOptions()
+            try:
+                return await asyncio.to_thread(
+                    lambda: self.run(output_names, input_feed, options, timeout=time_left())
+                )
+            finally:
+                # Cancelling a task does not end its thread, for which the loop's end would wait.
+                options.terminate = True
         try:
             while isinstance(progress := pending.poll(), int):
                 await _readable(progress, time_left())
