@@ -50,9 +50,12 @@ fn a_held_memory_is_mapped_once_and_the_last_hold_unmaps_it() {
 fn without_a_hold_the_slot_ends_with_the_call() {
     let server = server();
     let (burst, memory) = (server.burst("add_one"), Memory::new(32).unwrap());
-    (0..3).for_each(|_| add_in_place(&burst, &memory));
+    for _ in 0..3 {
+        add_in_place(&burst, &memory);
+        // The thread that answered the pull may hold the slot for a moment longer.
+        eventually(false, || server.process.maps(&memory));
+    }
     assert_eq!(server.report().counters.memories_mapped, 3);
-    eventually(false, || server.process.maps(&memory));
 }
 
 #[test]
