@@ -37,8 +37,9 @@ pub(crate) struct Channel {
     results: Consumer<Datum>,
     port: Arc<Port>,
     clock: ServerClock,
-    /// The kernel tick in which a call last carried its sending time.
-    stamped_in: Nanos,
+    /// The kernel tick in which the last call was sent, and whether the next carries its time.
+    sent_in: Nanos,
+    stamps_next: bool,
     sent: u64,
     /// Where to leave the reply to each unanswered call, oldest first.
     unanswered: VecDeque<Arc<Mutex<Delivery>>>,
@@ -118,7 +119,8 @@ impl Channel {
             results,
             port,
             clock: link.clock,
-            stamped_in: 0,
+            sent_in: 0,
+            stamps_next: true,
             sent: 0,
             unanswered,
             outgoing: Vec::new(),
@@ -198,6 +200,7 @@ impl Channel {
         let sequence = self.admit()?;
         let run = self.stamp(request::run(sequence, execution, self.clock.convert(deadline)));
         let rung = self.requests.write(&[run])?;
+        self.note_tick();
         Ok((sequence, rung.sleeper))
     }
 
@@ -223,6 +226,7 @@ impl Channel {
                 rung
             }
         };
+        self.note_tick();
         self.record(rung.sleeper, deadline, ticket);
         Ok(())
     }
@@ -262,14 +266,20 @@ impl Channel {
         ticket.outcome().map(|()| definition)
     }
 
-    /// Gives at most one call in each kernel tick its sending time, which makes the server time it.
+    /// Gives a call its sending time if that is due, which makes the server time it.
     #[inline(always)]
-    fn stamp(&mut self, mut last: Datum) -> Datum {
-        let tick = clock::coarse_now();
-        if std::mem::replace(&mut self.stamped_in, tick) != tick {
+    fn stamp(&self, mut last: Datum) -> Datum {
+        if self.stamps_next {
             request::stamp(&mut last, self.clock.convert(Deadline(clock::now())));
         }
         last
+    }
+
+    /// The call after the first of each kernel tick is stamped, so the clock is read while we wait.
+    #[inline(always)]
+    fn note_tick(&mut self) {
+        let tick = clock::coarse_now();
+        self.stamps_next = std::mem::replace(&mut self.sent_in, tick) != tick;
     }
 
     /// The number of the next call, if there is room for one.
