@@ -130,20 +130,27 @@ enum Float<T> {
     Name(&'static str),
 }
 
+/// Python's JSON writers leave the quotes out.
+const NOT_FINITE: [(&str, f32); 6] = [
+    ("\"NaN\"", f32::NAN),
+    ("\"Infinity\"", f32::INFINITY),
+    ("\"-Infinity\"", f32::NEG_INFINITY),
+    ("NaN", f32::NAN),
+    ("Infinity", f32::INFINITY),
+    ("-Infinity", f32::NEG_INFINITY),
+];
+
 macro_rules! floats {
     ($($float:ty as $printed:ty: $narrow:path),*) => {$(
         impl Scalar for $float {
             #[inline]
             fn parse(text: &[u8]) -> Option<(Self, usize)> {
-                match fast_float2::parse_partial::<$printed, _>(text) {
-                    Ok((number, len)) => Some(($narrow(number), len))
-                        .filter(|(number, _): &(Self, _)| number.is_finite()),
-                    Err(_) => named(text, &[
-                        ("\"NaN\"", Self::NAN),
-                        ("\"Infinity\"", Self::INFINITY),
-                        ("\"-Infinity\"", Self::NEG_INFINITY),
-                    ]),
-                }
+                let number = fast_float2::parse_partial::<$printed, _>(text).ok();
+                let number = number.map(|(number, len)| ($narrow(number), len));
+                number.filter(|(number, _)| number.is_finite()).or_else(|| {
+                    let (number, len) = named(text, &NOT_FINITE)?;
+                    Some(($narrow(<$printed>::from(number)), len))
+                })
             }
 
             fn shown(self) -> impl Serialize {

@@ -101,6 +101,7 @@ fn data_is_found_however_the_json_is_written_and_must_be_well_formed() {
     for data in ["\"data\"\n:\t[ [1 ] ,\r\n[],[ -25e-1]]", r#""d\u0061ta":[1.0,-2.5]"#] {
         assert_eq!(send(data).data(), json!([1.0, -2.5]));
     }
+    assert_eq!(send(r#""data": [NaN, -Infinity]"#).data(), json!(["NaN", "-Infinity"]));
     for array in ["[1 2]", "[1,,2]", "[,1,2]", "[1,2,]", "[[1][2]]", "[1[2]]", "[1,2x]", "[1,inf]"]
     {
         send(&format!("\"data\": {array}")).is_error(400, "element");
