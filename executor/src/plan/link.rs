@@ -16,6 +16,9 @@ use super::{
 };
 use crate::lower::{copy_recipe, map_recipe};
 
+/// The most work that a warm-up does.
+const REHEARSAL_NANOS: f64 = 30_000.0;
+
 pub(super) struct Linked {
     pub steps: Vec<Step>,
     pub stages: Vec<Stage>,
@@ -65,6 +68,7 @@ pub(super) fn link(
         places: HashMap::new(),
         constants: Vec::new(),
         unchecked: 0.0,
+        rehearsal: 0.0,
     };
     // An empty output has no copy, but its shape must still be reported.
     let empty = outputs.iter().enumerate().filter(|(_, dims)| dims.contains(&0));
@@ -177,6 +181,8 @@ struct Linker<'a> {
     constants: Vec<Arc<Block>>,
     /// The estimated time since the last checkpoint.
     unchecked: f64,
+    /// The estimated time of what is rehearsed so far.
+    rehearsal: f64,
 }
 
 impl Linker<'_> {
@@ -234,9 +240,12 @@ impl Linker<'_> {
             let invocations = bands.iter().map(|band| {
                 let unit = &members[band.member];
                 let checkpoint = lane == 0 && !unit.is_final && self.unchecked >= CHECKPOINT_NANOS;
+                let nanos =
+                    unit.nanos * band.rows.len() as f64 / (unit.recipe.rows * band.share.1) as f64;
+                let rehearsed =
+                    lane == 0 && !unit.is_final && self.rehearsal + nanos <= REHEARSAL_NANOS;
+                self.rehearsal += if rehearsed { nanos } else { 0.0 };
                 if lane == 0 {
-                    let nanos = unit.nanos * band.rows.len() as f64
-                        / (unit.recipe.rows * band.share.1) as f64;
                     self.unchecked = nanos + if checkpoint { 0.0 } else { self.unchecked };
                 }
                 let (action, operands) =
@@ -248,6 +257,7 @@ impl Linker<'_> {
                     rows: band.rows.clone(),
                     share: band.share,
                     checkpoint,
+                    rehearsed,
                 }
             });
             lanes.push(invocations.collect());

@@ -87,6 +87,8 @@ pub(crate) struct Invocation {
     pub share: (usize, usize),
     /// Whether about a millisecond's work has gone by since the last checkpoint.
     pub checkpoint: bool,
+    /// Whether to run it while warming up: it writes only temporaries, and is short.
+    pub rehearsed: bool,
 }
 
 /// What follows a plan's last stage.

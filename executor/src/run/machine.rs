@@ -79,7 +79,7 @@ impl Machine {
         }
     }
 
-    pub fn warm(&self, model: &Prepared) {
+    pub fn warm(&mut self, model: &Prepared) {
         let Some(plan) = self.recent.as_ref().or(model.first_plan.as_ref()) else { return };
         let weights = |index: usize| match &plan.steps[index].action {
             Action::Kernel(kernel) => kernel.weights(),
@@ -95,6 +95,10 @@ impl Machine {
         // Backwards, so that what is needed first is what the nearest cache still holds.
         (0..fitting.count()).rev().for_each(|index| _ = touch(weights(index)));
         touch(&self.arena.values()[..self.arena.len().min(WARM_BYTES / 16)]);
+        // A plan may have been found without there being room to run it.
+        if plan.arena_bytes <= self.arena.len() {
+            rehearse(plan, &mut self.arena);
+        }
     }
 
     pub fn plan(&mut self, model: &Prepared, call: &dyn Call) -> Result<(), RunError> {
@@ -273,6 +277,21 @@ impl Machine {
             }
         }
         if too_small { Err(RunError::OutputTooSmall) } else { Ok(()) }
+    }
+}
+
+/// Runs a plan's short steps on whatever the arena holds, to bring their code into the caches too.
+fn rehearse(plan: &Plan, arena: &mut Block) {
+    let (_mode, mut memory) = (FlushDenormals::begin(), memory(arena, plan));
+    memory.input = *memory.arena;
+    let fits = |stage: &&Stage| stage.input.is_none_or(|(_, bytes)| bytes <= memory.input.len());
+    let invocations =
+        plan.stages.iter().filter(fits).flat_map(|stage| stage.lanes.iter().flatten());
+    for invocation in invocations.filter(|invocation| invocation.rehearsed) {
+        if let Action::Kernel(kernel) = &invocation.action {
+            let memory = Memory { share: invocation.share, ..memory };
+            kernel.run(&memory, &invocation.operands, invocation.rows.clone());
+        }
     }
 }
 

@@ -74,8 +74,8 @@ impl Runner {
         self.machine.reset(&self.model.program);
     }
 
-    /// Pulls into the cache the weights and the arena that the next run is likely to start with.
-    pub fn warm(&self) {
+    /// Pulls into the cache the weights, arena and code that the next run is likely to start with.
+    pub fn warm(&mut self) {
         self.machine.warm(&self.model);
     }
 }

@@ -79,6 +79,7 @@ fn run_plan(
     let mut runner = model.runner()?;
     let call = |inputs: &Vec<Tensor>| {
         let call = LocalCall::new(model.signature(), inputs.iter().cloned())?;
+        runner.warm();
         runner.run(&call)?;
         call.outputs()
     };
