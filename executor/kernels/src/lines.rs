@@ -8,7 +8,7 @@ use crate::epilogue::ByteRange;
 use crate::map::{each_quantized, each_vector};
 use crate::math::exp_bounded;
 use crate::memory::{Block, Kernel, Memory, Operand, SLACK};
-use crate::simd::{Isa, Simd, with_simd};
+use crate::simd::{Isa, MAX_VECTOR, Simd, with_simd};
 
 /// What a [`Lines`] computes from each line.
 #[derive(Debug)]
@@ -103,9 +103,8 @@ impl Lines {
                 let nans = fold!(s, end, s.zero(), add, |at| s.nan_or(s.load(x, at), s.zero()));
                 out.cast().set(0, s.max_lane(largest) * sign + s.sum_lanes(nans));
             }
-            LineFunction::SumBytes { zero_point, scale, range } => {
-                let sum = sum_bytes(s, x, self.len) - f32::from(zero_point) * count;
-                s.store_until(out, 0, 1, range.quantize(s, [s.splat(sum * scale); 4]));
+            LineFunction::SumBytes { .. } => {
+                unreachable!("sums of bytes take many lines at a time")
             }
             LineFunction::ExtremeByte { flip } => {
                 let flips = s.splat_u8(flip);
@@ -158,13 +157,35 @@ impl Lines {
 /// Exact while it is below 2^24.
 #[inline(always)]
 fn sum_bytes<S: Simd>(s: S, x: View<u8>, len: usize) -> f32 {
-    let (mut sums, mut at) = (s.zero(), 0);
-    while at < len {
-        let [even, odd] = s.split_bytes(s.blend_first(len - at, s.load(x, at), s.zero()));
-        sums = s.dot(sums, s.add_i32(even, odd), s.splat_i32(0x1_0001));
-        at += S::BYTES;
+    let (mut sums, last) = (s.zero(), (len - 1) / S::BYTES * S::BYTES);
+    let x = x.slice(0..last + S::BYTES);
+    for at in (0..last).step_by(S::BYTES) {
+        sums = add_bytes(s, sums, s.load(x, at));
     }
+    sums = add_bytes(s, sums, s.blend_first(len - last, s.load(x, last), s.zero()));
     s.sum_lanes(s.i32_to_f32(sums))
+}
+
+/// Adds to each `i32` the four bytes of its word.
+#[inline(always)]
+fn add_bytes<S: Simd>(s: S, sums: S::V, bytes: S::V) -> S::V {
+    let [even, odd] = s.split_bytes(bytes);
+    s.dot(sums, s.add_i32(even, odd), s.splat_i32(0x1_0001))
+}
+
+/// Rounds `(sum - zeros) * scale` to a byte for the first `count` sums.
+#[inline(always)]
+fn scale_sums<S: Simd>(
+    s: S,
+    out: ViewMut<u8>,
+    (sums, count): (&[f32; MAX_VECTOR], usize),
+    zeros: f32,
+    scale: f32,
+    range: ByteRange,
+) {
+    let sums = View::from(bytemuck::cast_slice::<f32, u8>(sums));
+    each_quantized!(s, out, count, range, |at| s
+        .mul(s.sub(s.load(sums, at * 4), s.splat(zeros)), s.splat(scale)));
 }
 
 #[inline(always)]
@@ -229,8 +250,21 @@ impl Kernel for Lines {
         let (out, x) =
             (memory.write(&operands[0], rows.start), memory.read(&operands[1], rows.start));
         let scratch = operands.get(2).map_or(out, |scratch| memory.write(scratch, 0));
+        let lines = rows.len() * self.lines;
+        if let LineFunction::SumBytes { zero_point, scale, range } = self.function {
+            let zeros = f32::from(zero_point) * self.len as f32;
+            // Rounding a vector of sums costs no more than rounding one.
+            let mut sums = [0f32; MAX_VECTOR];
+            return with_simd!(self.isa, |s| for first in (0..lines).step_by(MAX_VECTOR) {
+                let (out, count) = (out.skip(first), MAX_VECTOR.min(lines - first));
+                for (sum, line) in sums.iter_mut().zip(first..lines) {
+                    *sum = sum_bytes(s, x.skip(line * self.len), self.len);
+                }
+                scale_sums(s, out, (&sums, count), zeros, scale, range);
+            });
+        }
         with_simd!(self.isa, |s| {
-            for line in 0..rows.len() * self.lines {
+            for line in 0..lines {
                 self.line(s, out.skip(line * output_line), x.skip(line * input_line), scratch);
             }
         });

@@ -7,7 +7,7 @@ use burst_view::{View, ViewMut};
 use crate::epilogue::ByteRange;
 use crate::math;
 use crate::memory::{Kernel, Memory, Operand};
-use crate::simd::{Isa, Simd, with_simd};
+use crate::simd::{Isa, Simd, with_dot, with_simd};
 
 /// A function of one float.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -213,7 +213,7 @@ impl Map {
     fn line<S: Simd>(&self, s: S, out: ViewMut<u8>, a: Line, b: Line, len: usize) {
         match self.function {
             Function::Curve(curve) => apply(s, curve, out, a.data, len * 4),
-            Function::Arithmetic(..) => unreachable!("arithmetic takes a row at a time"),
+            Function::Arithmetic(..) | Function::Table(_) => unreachable!("`run` handles these"),
             Function::Quantize { scale, range } => {
                 each_quantized!(s, out, len, range, |at| nan_to_zero(
                     s,
@@ -240,9 +240,6 @@ impl Map {
                         s.mul(a.centred(s, at, zero_points[0]), b.centred(s, at, zero_points[1]));
                     s.mul(product, s.splat(scale))
                 })
-            }
-            Function::Table(ref table) => {
-                each_vector!(s, out, len, |at| s.look_up(table, s.load(a.data, at)))
             }
         }
     }
@@ -342,8 +339,8 @@ impl Kernel for Map {
             if self.continuous { (1, self.len * rows.len()) } else { (rows.len(), self.len) };
         let (walks, lines, second) = (&self.walks, self.lines, &operands[operands.len() - 1]);
         macro_rules! each_row {
-            (|$s:ident, $row:ident| $body:expr) => {
-                with_simd!(self.isa, |$s| for row in rows.start..rows.start + count {
+            ($with:ident, |$s:ident, $row:ident| $body:expr) => {
+                $with!(self.isa, |$s| for row in rows.start..rows.start + count {
                     let out = memory.write(&operands[0], row);
                     let inputs = [memory.read(&operands[1], row), memory.read(second, row)];
                     let $row = Row { out, inputs, walks, lines, len };
@@ -351,13 +348,19 @@ impl Kernel for Map {
                 })
             };
         }
-        // Broadcasting makes short lines, so the choice of arithmetic stays outside their loop.
-        if let Function::Arithmetic(arithmetic, low, high) = self.function {
-            return each_row!(|s, row| combine(s, arithmetic, (low, high), row));
+        match self.function {
+            // Broadcasting makes short lines, so the choice of arithmetic stays outside their loop.
+            Function::Arithmetic(arithmetic, low, high) => {
+                each_row!(with_simd, |s, row| combine(s, arithmetic, (low, high), row))
+            }
+            Function::Table(ref table) => each_row!(with_dot, |s, row| for index in 0..lines {
+                let (out, a, _) = row.line(index);
+                s.look_up_all(table, out.slice(0..len), a.data);
+            }),
+            _ => each_row!(with_simd, |s, row| for index in 0..lines {
+                let (out, a, b) = row.line(index);
+                self.line(s, out, a, b, len);
+            }),
         }
-        each_row!(|s, row| for index in 0..lines {
-            let (out, a, b) = row.line(index);
-            self.line(s, out, a, b, len);
-        });
     }
 }

@@ -81,6 +81,11 @@ pub(crate) trait Simd: Copy {
 
     /// Replaces each byte with its entry in the table.
     fn look_up(self, table: &[u8; 256], bytes: Self::V) -> Self::V;
+    /// Fills `out` with the entries for the bytes of `input`, which is read in whole vectors.
+    #[inline(always)]
+    fn look_up_all(self, table: &[u8; 256], out: ViewMut<u8>, input: View<u8>) {
+        look_up_each(self, table, out, input);
+    }
 
     /// Adds to each `i32` the dot product of its word of `a` and `b`: see [`Self::DOT`].
     fn dot(self, sums: Self::V, a: Self::V, b: Self::V) -> Self::V;
@@ -226,6 +231,25 @@ pub(crate) trait Simd: Copy {
     fn leak(self, a: Self::V, slope: Self::V) -> Self::V {
         self.if_less(a, self.zero(), self.mul(a, slope), a)
     }
+}
+
+/// Defined as a macro so that `body` is compiled with its caller's instruction set.
+macro_rules! map_vectors {
+    ($s:ident, $out:ident, $input:ident, |$vector:ident| $body:expr) => {
+        for at in (0..$out.len()).step_by(size_of_val(&$s.zero())) {
+            let $vector = $s.load($input, at);
+            $s.store_until($out, at, $out.len(), $body);
+        }
+    };
+}
+#[cfg(target_arch = "x86_64")]
+use map_vectors;
+
+#[inline(always)]
+fn look_up_each<S: Simd>(s: S, table: &[u8; 256], out: ViewMut<u8>, input: View<u8>) {
+    // A copy can stay in registers: no store to `out` could change it.
+    let table = *table;
+    map_vectors!(s, out, input, |bytes| s.look_up(&table, bytes));
 }
 
 #[inline(always)]

@@ -8,7 +8,9 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{DotForm, Simd, first_bytes_mask, write_pieces};
+use burst_view::{View, ViewMut};
+
+use super::{DotForm, Simd, first_bytes_mask, look_up_each, map_vectors, write_pieces};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -44,6 +46,18 @@ impl<const VNNI: bool> Avx512<VNNI> {
 
     pub(crate) fn without_dot(self) -> Avx512<false> {
         Avx512(())
+    }
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512vbmi")]
+    fn look_up_by_permutes(self, table: &[u8; 256], out: ViewMut<u8>, input: View<u8>) {
+        // SAFETY: these are bytes and vectors.
+        let [a, b, c, d]: [__m512i; 4] = unsafe { cast(*table) };
+        map_vectors!(self, out, input, |bytes| {
+            let bytes = _mm512_castps_si512(bytes);
+            let (low, high) =
+                (_mm512_permutex2var_epi8(a, bytes, b), _mm512_permutex2var_epi8(c, bytes, d));
+            _mm512_castsi512_ps(_mm512_mask_blend_epi8(_mm512_movepi8_mask(bytes), low, high))
+        });
     }
 }
 
@@ -362,6 +376,17 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn split_bytes(a: __m512) -> [__m512; 2] {
             let even = _mm512_and_si512(cast(a), _mm512_set1_epi16(0xff));
             cast([even, _mm512_srli_epi16::<8>(cast(a))])
+        }
+    }
+
+    #[inline(always)]
+    fn look_up_all(self, table: &[u8; 256], out: ViewMut<u8>, input: View<u8>) {
+        // Every CPU with VNNI has VBMI too, but for Cascade Lake and Cooper Lake.
+        if VNNI && is_x86_feature_detected!("avx512vbmi") {
+            // SAFETY: `self` proves the other features.
+            unsafe { self.look_up_by_permutes(table, out, input) }
+        } else {
+            look_up_each(self, table, out, input);
         }
     }
 
