@@ -155,6 +155,10 @@ impl Forecast {
         self.window_end = anchor + cluster.last + (width / 2).min(allowance / 2) + 3 * MIN_PADDING;
         let wake_at = (anchor + cluster.first).saturating_sub(lead + MIN_PADDING);
         match wake_at < now + MIN_SLEEP {
+            // Polling all the way would overdraw the budget, and then most events would be missed.
+            true if anchor + cluster.first > now + allowance => {
+                Step::Nap(wake_at.max(now + MIN_PADDING))
+            }
             true if self.crowded && now == self.started => Step::Sleep,
             true => Step::Poll(self.window_end),
             false => Step::Nap(wake_at),

@@ -89,6 +89,33 @@ fn a_steady_beat_is_caught_for_little_polling() {
 }
 
 #[test]
+fn slow_timers_do_not_lead_to_more_polling_than_a_catch_earns() {
+    for length in (60..400).step_by(5).map(|length| length * US) {
+        let (mut forecast, mut now) = (Forecast::new(DEFAULT_POLL_SHARE), 1000 * MS);
+        for call in 0..50 {
+            let (answer, mut polled) = (now + length, 0);
+            forecast.begin(now, false);
+            while now < answer {
+                now = match forecast.next(now) {
+                    Step::Poll(until) => {
+                        polled += until.min(answer) - now;
+                        until.min(answer)
+                    }
+                    Step::Nap(due) => {
+                        forecast.woke(due, due + 90 * US);
+                        due + 90 * US
+                    }
+                    Step::Sleep => answer,
+                };
+            }
+            forecast.arrived(answer);
+            let earned = 100 * US + (length as f64 * DEFAULT_POLL_SHARE) as Nanos;
+            assert!(call < 20 || (1..=earned).contains(&polled), "polled {polled} of {length} ns");
+        }
+    }
+}
+
+#[test]
 fn jitter_widens_the_window_within_the_budget() {
     expect(replay(beats(10 * MS, 150 * US, 1000), 32), 0.9, 0.04);
     expect(replay(beats(33 * MS, 500 * US, 1000), 32), 0.9, 0.035);
